@@ -1,0 +1,18 @@
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxrer
+
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_num_cpu_devices", 4)
+
+
+@pytest.fixture(autouse=True)
+def _names_for_examples(doctest_namespace):
+    doctest_namespace.update(jax=jax, jnp=jnp, jaxrer=jaxrer)
+
+
+@pytest.fixture(params=[jaxrer.type1, jaxrer.type2], ids=["type1", "type2"])
+def solver(request):
+    return request.param

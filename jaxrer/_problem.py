@@ -1,0 +1,122 @@
+"""A sample and λ, brought to the scale on which the solvers work."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxrer import _passes
+from jaxrer._sample import Sample
+from jaxrer._status import Status, first_failure
+
+
+class Models(NamedTuple):
+    """Some models of a problem. A removed one has no mass and no excess.
+
+    Attributes:
+        excess: x = (L − min L)/λ.
+        mass: The reference weight q, times the problem's `total_mass`.
+        log_mass: Its logarithm, which does not underflow.
+    """
+
+    excess: Array
+    mass: Array
+    log_mass: Array
+
+    @property
+    def finite_excess(self) -> Array:
+        """The excess with 0 for +inf, so that it can be multiplied by a weight of 0."""
+        return jnp.where(self.excess == jnp.inf, 0, self.excess)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """What both solvers start from. Values for each row keep a sample axis of length one.
+
+    Only `sample`, `lam` and `outside_risk` carry derivatives. `min_risk` and `outside_risk` are
+    signed so that lower is better, and `status` tells what is wrong before any solving.
+    """
+
+    sample: Sample
+    lam: Array
+    outside_risk: Array | None
+    min_risk: Array
+    max_log_q: Array
+    total_mass: Array
+    status: Array
+
+    def models(self, block: Sample | None = None) -> Models:
+        """The models of a block of the sample, or else all of them."""
+        block = self.sample if block is None else block
+        excess = block.masked((block.signed(block.risks) - self.min_risk) * (1 / self.lam), 0.0)
+        if block.log_q is None:
+            return Models(excess, block.masked(jnp.ones((), block.dtype), 0.0), block.kept_log_q())
+        log_mass = block.kept_log_q() - self.max_log_q
+        return Models(excess, jnp.exp(log_mass), log_mass)
+
+    def means(self, terms: Callable[[Models], Sequence[Array]]) -> list[Array]:
+        """Sums each term over the sample and divides by the total mass, in one pass.
+
+        The term `mass * f` so gives E_Q[f].
+        """
+
+        def with_mass(block: Sample) -> list[Array]:
+            models = self.models(block)
+            return [models.mass, *terms(models)]
+
+        total_mass, *sums = self.sample.reduce(_passes.SUM, with_mass)
+        return [total / total_mass for total in sums]
+
+    def expectation(self, function: Callable[[Array], Array]) -> Array:
+        """E_Q[function(excess)], by a faster route for a function without branches."""
+        if not self.sample.is_uniform:
+            return self.means(lambda models: [models.mass * function(models.excess)])[0]
+        (total,) = self.sample.reduce(
+            _passes.SUM, lambda block: [function(self.models(block).excess)], branch_free=True
+        )
+        return total / self.total_mass
+
+    def largest(self, term: Callable[[Models], Array]) -> Array:
+        """The maximum of a term over the sample."""
+        return -self.sample.reduce(_passes.MIN, lambda block: [-term(self.models(block))])[0]
+
+
+def lam_range(dtype: np.dtype) -> tuple[float, float]:
+    """The λ that a dtype can serve. Above it, (L − min L)/λ would underflow for ordinary risks."""
+    limits = np.finfo(dtype)
+    return float(limits.tiny), float(limits.eps / limits.tiny)
+
+
+def pose(sample: Sample, lam: Array, outside_risk: Array | None) -> Problem:
+    """Finds the extremes of the sample, and the rows that cannot be solved."""
+    fixed = lax.stop_gradient(sample)
+    min_risk, max_log_q = fixed.extremes()
+
+    def per_row(value: Array) -> Array:
+        value = jnp.expand_dims(value, sample.axis) if value.ndim else value
+        return jnp.zeros_like(min_risk) + value.astype(sample.dtype)
+
+    lam = per_row(lam)
+    lowest_lam, highest_lam = lam_range(sample.dtype)
+    checks = [
+        (max_log_q == -jnp.inf, Status.EMPTY),
+        (~((lam >= lowest_lam) & (lam <= highest_lam)), Status.BAD_LAM),
+        (max_log_q == jnp.inf, Status.BAD_LOG_Q),
+        (~(min_risk > -jnp.inf), Status.BAD_RISK),
+        (min_risk == jnp.inf, Status.ALL_INFINITE),
+    ]
+    if outside_risk is not None:
+        outside_risk = sample.signed(per_row(outside_risk))
+        checks.append((~(outside_risk > -jnp.inf), Status.BAD_OUTSIDE_RISK))
+
+    size = jnp.full_like(min_risk, sample.size)
+    problem = Problem(sample, lam, outside_risk, min_risk, max_log_q, size, first_failure(*checks))
+    if sample.is_uniform:
+        return problem
+    (total_mass,) = fixed.reduce(_passes.SUM, lambda block: [problem.models(block).mass])
+    return dataclasses.replace(problem, total_mass=total_mass)

@@ -1,0 +1,201 @@
+"""What can be read off a solution, each with its derivative.
+
+These functions stay finite in empty rows, since the rules build on one another. `report` then
+marks the failed rows and restores the caller's sign.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxrer._linearization import Linearization, active_models, measure, with_tangent
+from jaxrer._series import exp_remainder
+from jaxrer._status import Status
+from jaxrer._tilt import Solved
+
+
+def _or_one_if_empty(solved: Solved, value: Array) -> Array:
+    return jnp.where(solved.is_empty, 1, value)
+
+
+def _unless_infinite(at: Linearization, value: Array, term: Array) -> Array:
+    """Drops a term of an infinite value: inf·0 would turn every other direction into NaN."""
+    return jnp.where(jnp.isinf(value) & ~at.solved.is_bad, 0, term)
+
+
+def _d_objective(at: Linearization) -> Array:
+    """The envelope theorem. Only the inputs that move cost a pass."""
+    tangent = jnp.zeros_like(at.lam)
+    if at.problem.outside_risk is not None:
+        tangent += outside_mass(at.solved) * at.d_outside_risk
+    if at.moves_risks:
+        tangent += at.d_risk_at_fixed_p
+    if at.moves_lam:
+        regularizer = divergence(at.solved)
+        tangent += _unless_infinite(at, regularizer, regularizer) * at.d_lam
+    if at.moves_log_q:
+        by_log_q = at.lam * at.tilt.d_regularizer_at_fixed_p(at)
+        tangent += _unless_infinite(at, objective(at.solved), by_log_q)
+    return tangent
+
+
+@with_tangent(_d_objective)
+def objective(solved: Solved) -> Array:
+    return _or_one_if_empty(solved, solved.tilt.objective(solved.problem))
+
+
+@with_tangent(lambda at: at.tilt.d_normalizer(at))
+def normalizer(solved: Solved) -> Array:
+    return _or_one_if_empty(solved, solved.tilt.normalizer(solved.problem))
+
+
+@with_tangent(lambda at: jnp.where(at.has_left, -at.sum(at.d_p), 0))
+def outside_mass(solved: Solved) -> Array:
+    return _or_one_if_empty(solved, solved.tilt.outside_mass)
+
+
+@with_tangent(lambda at: at.tilt.d_expected_risk(at))
+def expected_risk(solved: Solved) -> Array:
+    return _or_one_if_empty(solved, solved.tilt.expected_risk(solved.problem))
+
+
+# Each divergence is a sum of terms that are never negative, so it cannot cancel. Near Q its
+# derivative is taken term by term too. Far from Q, tied models would cancel one another in that.
+_NEAR_Q = 0.01
+
+
+def _pq_terms(q: Array, p: Array, log_ratio: Array) -> Array:
+    """p·log(p/q) − p + q."""
+    close, remainder = exp_remainder(-log_ratio)
+    return jnp.where(close, p * remainder, jnp.where(p > 0, p * (log_ratio - 1), 0) + q)
+
+
+def _qp_terms(q: Array, p: Array, log_ratio: Array) -> Array:
+    """q·log(q/p) − q + p."""
+    close, remainder = exp_remainder(log_ratio)
+    far = jnp.where(log_ratio == -jnp.inf, jnp.inf, p - q * (1 + log_ratio))
+    return jnp.where(close, q * remainder, far)
+
+
+def _sum_terms(terms: Callable[[Array, Array, Array], Array], solved: Solved) -> Array:
+    tilt = solved.tilt
+    return solved.problem.means(
+        lambda models: [terms(models.mass, tilt.weights(models), tilt.log_ratio(models.excess))]
+    )[0]
+
+
+def _d_kl_pq(at: Linearization) -> Array:
+    q, p, log_ratio, _ = at.measure
+    terms = jnp.where(at.active, _pq_terms(q, p, log_ratio), q)
+    near = at.sum(p * log_ratio * at.d_log_ratio + terms * at.d_log_q)
+    far = at.sum(at.d_p * at.centred(log_ratio)) - at.reweighting
+    value = kl_pq(at.solved)
+    return _unless_infinite(at, value, jnp.where(value < _NEAR_Q, near, far))
+
+
+@with_tangent(_d_kl_pq)
+def kl_pq(solved: Solved) -> Array:
+    has_left = solved.tilt.outside_mass > 0
+    return _or_one_if_empty(solved, jnp.where(has_left, jnp.inf, _sum_terms(_pq_terms, solved)))
+
+
+def _d_kl_qp(at: Linearization) -> Array:
+    q, p, log_ratio, _ = at.measure
+    tangent = at.sum(at.surplus * at.d_log_ratio + _qp_terms(q, p, log_ratio) * at.d_log_q)
+    value = kl_qp(at.solved)
+    if at.tilt.reverse:
+        # P is optimal, so as it moves, λ·D falls by as much as the expected risk rises.
+        far = at.tilt.d_regularizer_at_fixed_p(at) - at.risk_of_flow / at.lam
+        tangent = jnp.where((value < _NEAR_Q) & ~at.has_left, tangent, far)
+    return _unless_infinite(at, value, tangent)
+
+
+@with_tangent(_d_kl_qp)
+def kl_qp(solved: Solved) -> Array:
+    return _or_one_if_empty(solved, _sum_terms(_qp_terms, solved) + solved.tilt.outside_mass)
+
+
+def divergence(solved: Solved) -> Array:
+    return kl_qp(solved) if solved.tilt.reverse else kl_pq(solved)
+
+
+def _d_ess(at: Linearization) -> Array:
+    d_squares = 2 * at.sum(at.centred(at.measure.p, outside_mass(at.solved)) * at.d_p)
+    return -(ess(at.solved) ** 2) * d_squares
+
+
+@with_tangent(_d_ess)
+def ess(solved: Solved) -> Array:
+    (squares,) = solved.problem.means(lambda models: [solved.tilt.weights(models) ** 2])
+    inside = squares / solved.problem.total_mass
+    return _or_one_if_empty(solved, 1 / (inside + solved.tilt.outside_mass**2))
+
+
+def _at_best(at: Linearization, values: Array) -> Array:
+    """The value of one model with the lowest risk: the heaviest, if there are several."""
+    models = lax.stop_gradient(at.problem).models()
+    best = at.sample.mark_largest(jnp.where(models.excess == 0, models.log_mass, -jnp.inf))
+    return at.sum(jnp.where(best | at.solved.is_bad, values, 0))
+
+
+@with_tangent(lambda at: _at_best(at, at.d_risks))
+def min_risk(solved: Solved) -> Array:
+    return _or_one_if_empty(solved, solved.problem.min_risk)
+
+
+@with_tangent(lambda at: _at_best(at, at.d_log_ratio))
+def best_log_ratio(solved: Solved) -> Array:
+    return _or_one_if_empty(solved, solved.tilt.log_ratio(jnp.zeros_like(solved.problem.lam)))
+
+
+def lam(solved: Solved) -> Array:
+    return solved.problem.lam
+
+
+def weights(solved: Solved) -> Array:
+    return measure(solved).p
+
+
+@with_tangent(lambda at: jnp.where(at.active, at.d_log_q + at.d_log_ratio, 0))
+def log_weights(solved: Solved) -> Array:
+    log_q = solved.problem.models().log_mass - jnp.log(solved.problem.total_mass)
+    return jnp.where(active_models(solved), log_q + measure(solved).log_ratio, -jnp.inf)
+
+
+def log_risk(solved: Solved) -> Array:
+    """log(K̄ + L) for a Type-II solution, whose response is 1/(K̄ + L) in the unit λ."""
+    log_unit = jnp.log(lax.stop_gradient(solved.problem.lam))
+    return jnp.where(active_models(solved), log_unit - measure(solved).log_response, jnp.inf)
+
+
+Quantity = Callable[[Solved], Any]
+
+PER_ROW: tuple[Quantity, ...] = (
+    objective,
+    normalizer,
+    expected_risk,
+    kl_pq,
+    kl_qp,
+    ess,
+    outside_mass,
+    lam,
+    min_risk,
+    best_log_ratio,
+)
+PER_MODEL: tuple[Quantity, ...] = (weights, log_weights, log_risk)
+
+
+def report(quantity: Quantity, solved: Solved) -> Array:
+    """A quantity as the caller sees it."""
+    value, sample = quantity(solved), solved.problem.sample
+    if quantity in (objective, expected_risk, min_risk):
+        value = sample.signed(value)
+    status = solved.status(of_objective=quantity is objective)
+    # A product makes the derivatives NaN too, and a `where` makes them zero.
+    is_bad = (status != Status.OK) & ~solved.is_empty
+    value *= jnp.where(is_bad, jnp.nan, 1).astype(value.dtype)
+    if quantity in PER_MODEL:
+        return value
+    return jnp.squeeze(jnp.where(solved.is_empty, jnp.nan, value), sample.axis)

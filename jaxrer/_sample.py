@@ -1,0 +1,117 @@
+"""A weighted sample of Q with its risks: the only code that knows masks, signs and named axes."""
+
+import dataclasses
+from collections.abc import Hashable
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxrer import _passes
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Sample:
+    """The caller's arrays, unconverted so that a pass needs no copy of them.
+
+    Attributes:
+        risks: One risk for each model, in the caller's sign and dtype.
+        log_q: Unnormalised log masses, of the rank of `risks`; None if they are equal.
+        where: Which models to keep, of the rank of `risks`; None to keep all.
+        axis: The sample axis. It is negative, so that it survives `vmap`.
+        axis_name: A mapped axis over which the sample continues.
+        sign: 1 to favour low risks, -1 to favour high ones.
+    """
+
+    risks: Array
+    log_q: Array | None
+    where: Array | None
+    axis: int = dataclasses.field(metadata={"static": True})
+    axis_name: Hashable | None = dataclasses.field(metadata={"static": True})
+    sign: int = dataclasses.field(metadata={"static": True})
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The dtype of all arithmetic and results."""
+        return np.dtype(np.float64 if self.risks.dtype == np.float64 else np.float32)
+
+    @property
+    def size(self) -> int:
+        """How many models there are on all devices, removed ones included."""
+        devices = 1 if self.axis_name is None else lax.axis_size(self.axis_name)
+        return self.risks.shape[self.axis] * devices
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        position = self.risks.ndim + self.axis
+        return self.risks.shape[:position] + self.risks.shape[position + 1 :]
+
+    @property
+    def is_uniform(self) -> bool:
+        return self.log_q is None and self.where is None
+
+    def signed(self, risks: Array) -> Array:
+        """Converts between the caller's risks and ours, of which the lowest is always best."""
+        return risks.astype(self.dtype) if self.sign > 0 else -risks.astype(self.dtype)
+
+    def masked(self, values: Array, fill: Array | float) -> Array:
+        """Puts `fill` in place of the values of removed models."""
+        if self.where is not None:
+            values = jnp.where(self.where, values, fill)
+        if self.log_q is not None:
+            values = jnp.where(self.log_q == -jnp.inf, fill, values)
+        return values
+
+    def kept_log_q(self) -> Array:
+        """`log_q` in our dtype, with -inf for every removed model."""
+        log_q = jnp.zeros((), self.dtype) if self.log_q is None else self.log_q.astype(self.dtype)
+        return log_q if self.where is None else jnp.where(self.where, log_q, -jnp.inf)
+
+    def reduce(
+        self, reduction: _passes.Reduction, terms: _passes.Terms, *, branch_free: bool = False
+    ) -> list[Array]:
+        """Reduces `terms(block)` over the sample in one pass. See `_passes.reduce`."""
+        fuses = branch_free and self.is_uniform and self.risks.dtype == self.dtype
+        return _passes.reduce(
+            reduction, terms, self, axis=self.axis, axis_name=self.axis_name, fuses=fuses
+        )
+
+    def extremes(self) -> tuple[Array, Array]:
+        """The lowest risk, which may overlook NaN, and the largest `log_q`, with NaN as +inf."""
+
+        def terms(block: Sample) -> list[Array]:
+            risks, log_q = block.masked(block.signed(block.risks), jnp.inf), block.kept_log_q()
+            if block.is_uniform:
+                return [risks]
+            return [risks, jnp.where(jnp.isnan(log_q), -jnp.inf, -log_q)]
+
+        min_risk, *negated = self.reduce(_passes.MIN, terms, branch_free=True)
+        return min_risk, -negated[0] if negated else jnp.zeros_like(min_risk)
+
+    def sum(self, values: Array) -> Array:
+        """Sums a whole array over the sample, differentiably."""
+        total = jnp.sum(values, axis=self.axis, keepdims=True)
+        return total if self.axis_name is None else lax.psum(total, self.axis_name)
+
+    def mark_largest(self, scores: Array) -> Array:
+        """A mask that is true for exactly one model of each row: the one that scores highest."""
+        scores = lax.stop_gradient(scores)
+        index = jnp.argmax(scores, axis=self.axis, keepdims=True)
+        marks = lax.broadcasted_iota(index.dtype, scores.shape, scores.ndim + self.axis) == index
+        if self.axis_name is None:
+            return marks
+        largest = jnp.max(scores, axis=self.axis, keepdims=True)
+        device = lax.axis_index(self.axis_name)
+        bid = jnp.where(largest == lax.pmax(largest, self.axis_name), device, -1)
+        return marks & (device == lax.pmax(bid, self.axis_name))
+
+    def thinned(self, size: int) -> Self:
+        """About `size` evenly spaced models, which represent sorted input as well as shuffled."""
+        # An odd stride does not fall in step with a grid whose sides are powers of two.
+        stride = self.risks.shape[self.axis] // size | 1
+        return jax.tree.map(
+            lambda x: lax.slice_in_dim(x, stride // 2, None, stride, self.axis), self
+        )

@@ -1,0 +1,60 @@
+"""Why a row of a solution succeeded or failed."""
+
+import enum
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+
+class Status(enum.IntEnum):
+    """The codes in `Solution.status`.
+
+    Example:
+        >>> solution = jaxrer.type2(jnp.array([0.0, jnp.nan]), 1.0)
+        >>> jaxrer.Status(int(solution.status)).name
+        'BAD_RISK'
+    """
+
+    OK = 0
+    EMPTY = 1
+    BAD_LAM = 2
+    BAD_LOG_Q = 3
+    BAD_RISK = 4
+    BAD_OUTSIDE_RISK = 5
+    ALL_INFINITE = 6
+    NO_CONVERGENCE = 7
+
+
+_EXPLANATIONS = {
+    Status.EMPTY: "every model is removed by `where` or `log_q`. Keep one, or mask the row by `ok`",
+    Status.BAD_LAM: "`lam` is not finite and positive, or is too extreme for the risks' dtype",
+    Status.BAD_LOG_Q: "`log_q` holds NaN or +inf. Use -inf to remove a model",
+    Status.BAD_RISK: (
+        "a risk is NaN, or infinite on the favoured side (-inf by default). "
+        "Fix the loss, or remove the model with `where`"
+    ),
+    Status.BAD_OUTSIDE_RISK: "`outside_risk` is NaN, or infinite on the favoured side",
+    Status.ALL_INFINITE: "every risk is infinite, so no model can take the mass",
+    Status.NO_CONVERGENCE: "Newton's method did not converge. Rescale the risks or use float64",
+}
+
+
+def first_failure(*checks: tuple[Array, Status | Array]) -> Array:
+    """Gives each row the status of the first check that it fails, or OK."""
+    status = jnp.int32(Status.OK)
+    for failed, cause in reversed(checks):
+        status = jnp.where(failed, jnp.int32(cause), status)
+    return status
+
+
+def raise_on_failure(status: Array) -> None:
+    """Raises a `ValueError` with the cause, and the first row, of each kind of failure."""
+    codes = np.asarray(status)
+    causes = []
+    for code in np.unique(codes[codes != Status.OK]):
+        rows = np.argwhere(codes == code)
+        place = f"In {len(rows)} of {codes.size} rows, first at {rows[0].tolist()}: "
+        causes.append(f"{place if codes.ndim else ''}{_EXPLANATIONS[Status(code)]}.")
+    if causes:
+        raise ValueError("No solution. " + " ".join(causes))

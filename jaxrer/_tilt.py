@@ -1,0 +1,104 @@
+"""What a divergence must provide: the way it tilts Q into P, and how that tilt responds."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol
+
+import jax
+from jax import Array
+
+from jaxrer._problem import Models, Problem
+from jaxrer._status import Status, first_failure
+
+if TYPE_CHECKING:
+    from jaxrer._linearization import Linearization
+
+
+class Measure(NamedTuple):
+    """Q and P, model by model. The logarithms are 0 where P has no mass by construction.
+
+    Attributes:
+        q: The reference weights.
+        p: The solution's weights.
+        log_ratio: log(p/q).
+        log_response: The logarithm of how strongly `log_ratio` answers a change in the model's
+            risk, up to a factor common to the row.
+    """
+
+    q: Array
+    p: Array
+    log_ratio: Array
+    log_response: Array
+
+
+class Tilt(Protocol):
+    """The few numbers that fix P in each row. Risks are signed so that lower is better."""
+
+    # Whether the regulariser is D(Q‖P) and not D(P‖Q).
+    reverse: ClassVar[bool]
+
+    @property
+    def status(self) -> Array:
+        """What went wrong while solving."""
+
+    @property
+    def objective_status(self) -> Array:
+        """The same, for just those passes that the objective needs."""
+
+    @property
+    def steps(self) -> Array: ...
+
+    @property
+    def outside_mass(self) -> Array: ...
+
+    def weights(self, models: Models) -> Array:
+        """p, on the scale of `models.mass`."""
+
+    def log_ratio(self, excess: Array) -> Array: ...
+
+    def log_response(self, log_ratio: Array) -> Array: ...
+
+    def density_ratio(self, best_log_ratio: Array, excess: Array) -> Array:
+        """dP/dQ at any excess, differentiably, given its logarithm at zero excess."""
+
+    def objective(self, problem: Problem) -> Array: ...
+
+    def normalizer(self, problem: Problem) -> Array: ...
+
+    def expected_risk(self, problem: Problem) -> Array: ...
+
+    def gains(self, at: Linearization) -> tuple[Array, Array]:
+        """How p and `log_ratio` answer `at.push`, before the normaliser restores the total."""
+
+    def d_log_response(self, at: Linearization) -> Array: ...
+
+    def d_normalizer(self, at: Linearization) -> Array: ...
+
+    def d_expected_risk(self, at: Linearization) -> Array: ...
+
+    def d_regularizer_at_fixed_p(self, at: Linearization) -> Array:
+        """The change that `log_q` alone makes to the problem's own divergence."""
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Solved:
+    """A problem with its tilt. All derivatives flow through the problem."""
+
+    problem: Problem
+    tilt: Tilt
+
+    def status(self, *, of_objective: bool = False) -> Array:
+        posed = self.problem.status
+        solving = self.tilt.objective_status if of_objective else self.tilt.status
+        return first_failure((posed != Status.OK, posed), (solving != Status.OK, solving))
+
+    @property
+    def is_empty(self) -> Array:
+        return self.problem.status == Status.EMPTY
+
+    @property
+    def is_bad(self) -> Array:
+        """Whether a row has failed for any cause but being empty."""
+        return (self.status() != Status.OK) & ~self.is_empty

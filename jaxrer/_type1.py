@@ -1,0 +1,141 @@
+"""Type-I: minimise E_P[L] + λ·D(P‖Q). The solution is the Gibbs measure p = q·exp(−K − L/λ).
+
+With the excess x = (L − min L)/λ and Z = E_Q[exp(−x)], that is p = q·exp(−x)/Z.
+"""
+
+import dataclasses
+from collections.abc import Hashable
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxrer import _inputs, _quantities
+from jaxrer._linearization import Linearization
+from jaxrer._problem import Models, Problem
+from jaxrer._series import exp_remainder
+from jaxrer._solution import Solution, solve
+from jaxrer._status import Status, first_failure
+
+
+def type1(
+    risks: ArrayLike,
+    lam: ArrayLike,
+    *,
+    log_q: ArrayLike | None = None,
+    where: ArrayLike | None = None,
+    favor: _inputs.Favor = "low",
+    axis: int = -1,
+    axis_name: Hashable | None = None,
+) -> Solution:
+    """Minimises E_P[L] + λ·D(P‖Q) over P. The weights are pᵢ = qᵢ·exp(−K − Lᵢ/λ).
+
+    Args:
+        risks: The risk Lᵢ of each model along `axis`. Other axes are batch axes.
+        lam: λ > 0. A scalar, or an array of the batch's rank that broadcasts to its shape.
+        log_q: Each model's unnormalised log mass in the sample, of the rank of `risks` or 1-D
+            along `axis`. Leave it out for draws from Q: it is not their log density.
+        where: False removes a model, whatever its risk holds. Shaped like `log_q`.
+        favor: "high" maximises E_P[L] − λ·D instead, which gives the worst case.
+        axis: The sample axis.
+        axis_name: An axis of `shard_map` or `vmap` over which the sample continues.
+
+    Example:
+        >>> print(jaxrer.type1(jnp.array([0.0, 3.0]), 2.0).weights.round(4))
+        [0.8176 0.1824]
+    """
+    sample = _inputs.as_sample(risks, log_q, where, favor, axis, axis_name)
+    return solve(_find_tilt, sample, _inputs.as_lam(lam, sample), None)
+
+
+def _find_tilt(problem: Problem) -> "GibbsTilt":
+    # The best model may be too light to set the scale.
+    if problem.sample.log_q is None:
+        shift = jnp.zeros_like(problem.lam)
+    else:
+        shift = problem.largest(lambda models: models.log_mass - models.excess)
+
+    def terms(models: Models) -> list[Array]:
+        q, x, tilted = models.mass, models.excess, _tilted(models, shift)
+        close, remainder = exp_remainder(-x)
+        return [tilted, jnp.where(close, q * (x - remainder), q - tilted * jnp.exp(shift))]
+
+    # At large λ, Z rounds to one and only its shortfall 1 − Z keeps any digits.
+    shifted_z, shortfall = problem.means(terms)
+    log_z = jnp.where(shortfall < 0.5, jnp.log1p(-shortfall), shift + jnp.log(shifted_z))
+    return GibbsTilt(log_z, shift, shifted_z)
+
+
+def _tilted(models: Models, shift: Array) -> Array:
+    return jnp.exp(models.log_mass - shift - models.excess)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class GibbsTilt:
+    """log Z, and Z itself as `shifted_z`·exp(`shift`). The methods are those of `Tilt`."""
+
+    log_z: Array
+    shift: Array
+    shifted_z: Array
+
+    reverse: ClassVar[bool] = False
+
+    @property
+    def status(self) -> Array:
+        return first_failure((jnp.isnan(self.shifted_z), Status.BAD_RISK))
+
+    @property
+    def objective_status(self) -> Array:
+        return self.status
+
+    @property
+    def steps(self) -> Array:
+        return jnp.zeros_like(self.log_z, jnp.int32)
+
+    @property
+    def outside_mass(self) -> Array:
+        return jnp.zeros_like(self.log_z)
+
+    def weights(self, models: Models) -> Array:
+        return _tilted(models, self.shift) / self.shifted_z
+
+    def log_ratio(self, excess: Array) -> Array:
+        return -self.log_z - excess
+
+    def log_response(self, log_ratio: Array) -> Array:
+        return jnp.zeros_like(log_ratio)
+
+    def density_ratio(self, best_log_ratio: Array, excess: Array) -> Array:
+        return jnp.exp(best_log_ratio - excess)
+
+    def objective(self, problem: Problem) -> Array:
+        return problem.min_risk - problem.lam * self.log_z
+
+    def normalizer(self, problem: Problem) -> Array:
+        return self.log_z - problem.min_risk / problem.lam
+
+    def expected_risk(self, problem: Problem) -> Array:
+        (excess,) = problem.means(lambda models: [self.weights(models) * models.finite_excess])
+        return problem.min_risk + problem.lam * excess
+
+    # Derivatives.
+
+    def gains(self, at: Linearization) -> tuple[Array, Array]:
+        gain = at.scaled_lam**-2
+        return at.measure.p * gain, gain
+
+    def d_log_response(self, at: Linearization) -> Array:
+        return jnp.zeros_like(at.lam)
+
+    def d_normalizer(self, at: Linearization) -> Array:
+        by_lam = _quantities.expected_risk(at.solved) / at.lam * at.d_lam
+        return (by_lam - at.d_risk_at_fixed_p) / at.lam + at.reweighting
+
+    def d_expected_risk(self, at: Linearization) -> Array:
+        return at.d_risk_at_fixed_p + at.risk_of_flow
+
+    def d_regularizer_at_fixed_p(self, at: Linearization) -> Array:
+        return -at.reweighting

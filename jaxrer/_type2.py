@@ -1,0 +1,359 @@
+"""Type-II: minimise E_P[L] + λ·D(Q‖P). The solution is p = q·λ/(K̄ + L), where K̄ makes Σp = 1.
+
+K̄ itself rounds too coarsely to rebuild the weights from. With the excess x = (L − min L)/λ and the
+gap s = (K̄ + min L)/λ they are p = q/(s + x), and the equation is
+
+    E_Q[1/(s + x)] = 1,   with Q(x = 0) ≤ s ≤ 1.
+
+At large λ the gap rounds to one, so we carry its complement too: the slack c = 1 − s.
+"""
+
+import dataclasses
+import math
+from collections.abc import Hashable
+from typing import ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxrer import _inputs, _quantities
+from jaxrer._linearization import Linearization
+from jaxrer._problem import Models, Problem
+from jaxrer._solution import Solution, solve
+from jaxrer._status import Status, first_failure
+
+_MAX_STEPS = 100
+# The residual at which we stop, in units of machine epsilon times the slack.
+_TOLERANCE = 8
+# Samples of at least the first size start from the root of a subsample of the second.
+_WARM_START_FROM, _WARM_START_SIZE = 2**16, 2**12
+
+
+def type2(
+    risks: ArrayLike,
+    lam: ArrayLike,
+    *,
+    log_q: ArrayLike | None = None,
+    where: ArrayLike | None = None,
+    favor: _inputs.Favor = "low",
+    axis: int = -1,
+    axis_name: Hashable | None = None,
+    outside_risk: ArrayLike | None = None,
+) -> Solution:
+    """Minimises E_P[L] + λ·D(Q‖P) over P. The weights are pᵢ = qᵢ·λ/(K̄ + Lᵢ).
+
+    Args:
+        risks, lam, log_q, where, favor, axis, axis_name: As for `type1`.
+        outside_risk: The risk of a model that P may use but Q does not weigh, such as the ERM
+            optimum. It takes mass if it lies below −K̄. Shaped like `lam`.
+
+    Example:
+        >>> solution = jaxrer.type2(jnp.array([1.0, 2.0]), 0.5, outside_risk=0.0)
+        >>> print(solution.weights, solution.outside_mass)
+        [0.25  0.125] 0.625
+    """
+    sample = _inputs.as_sample(risks, log_q, where, favor, axis, axis_name)
+    outside = None if outside_risk is None else _inputs.per_row("outside_risk", outside_risk, sample)
+    return solve(_find_tilt, sample, _inputs.as_lam(lam, sample), outside)
+
+
+def log_risk(
+    risks: ArrayLike,
+    lam: ArrayLike,
+    *,
+    log_q: ArrayLike | None = None,
+    where: ArrayLike | None = None,
+    axis: int = -1,
+    axis_name: Hashable | None = None,
+) -> Array:
+    """The log risk log(K̄ + L), on which Type-I at λ = 1 gives the Type-II solution (Theorem 2).
+
+    The arguments are those of `type2`. A removed model gets +inf.
+
+    Example:
+        >>> log_risks = jaxrer.log_risk(jnp.array([0.0, 3.0]), 2.0)
+        >>> print(jaxrer.type1(log_risks, 1.0).weights.round(4))
+        [0.7676 0.2324]
+    """
+    solution = type2(risks, lam, log_q=log_q, where=where, axis=axis, axis_name=axis_name)
+    return solution._read(_quantities.log_risk)
+
+
+# The equation.
+
+
+class _Equation(NamedTuple):
+    """The equation at one gap, with the best models, whose pole is nearest, kept apart."""
+
+    residual: Array  # E_Q[1/(s + x)] − 1
+    best_mass: Array  # Q(x = 0)
+    rest: Array  # E_Q[1/(s + x); x > 0]
+    decay: Array  # −d log(rest)/ds
+
+
+def _evaluate(problem: Problem, gap: Array, slack: Array, least_mass: float) -> _Equation:
+    def terms(models: Models) -> list[Array]:
+        q, x = models.mass, models.excess
+        ratio = 1 / (gap + x)
+        rest = jnp.where(x == 0, 0, q * ratio)
+        spent = jnp.where(ratio == 0, q, rest * x)
+        return [jnp.where(x == 0, q, 0), rest, rest * (gap * ratio), spent]
+
+    best_mass, rest, slope, spent = problem.means(terms)
+    best_mass = jnp.maximum(best_mass, least_mass)
+    # Two forms of one residual. The first does not cancel at large λ, nor the second at small λ.
+    residual = jnp.where(gap > 0.5, (slack - spent) / gap, best_mass / gap + rest - 1)
+    return _Equation(residual, best_mass, rest, jnp.where(rest > 0, slope / rest / gap, 0))
+
+
+# The Newton step.
+
+
+class _Iterate(NamedTuple):
+    gap: Array
+    slack: Array
+    error: Array  # a bound on the residual at this gap; NaN if a risk is NaN
+    best_mass: Array
+    steps: Array
+
+
+def _newton_step(problem: Problem, old: _Iterate, least_mass: float) -> _Iterate:
+    """Newton's step on 1/rest, with the best models' pole kept exact.
+
+    1/rest is concave, so every step ends at or below the root and the later ones climb to it.
+    """
+    residual, best_mass, rest, decay = _evaluate(problem, old.gap, old.slack, least_mass)
+    eps = jnp.finfo(rest.dtype).eps
+
+    # best_mass/s + rest/(offset + decay·s) = 1 is a quadratic in s. No branch below cancels.
+    offset = jnp.maximum(1 - decay * old.gap, 0)
+    linear = rest + decay * best_mass - offset
+    radical = jnp.hypot(linear, 2 * jnp.sqrt(decay * best_mass * offset))
+    gap = jnp.where(
+        linear >= 0, (linear + radical) / (2 * decay), 2 * best_mass * offset / (radical - linear)
+    )
+    gap = jnp.clip(gap, best_mass, 1)
+    near_one = (old.gap > 0.5) & (gap > 0.5)
+    fine_step = 2 * old.gap * residual / (2 * decay * old.gap - linear + radical)
+    step = jnp.where(near_one, fine_step, gap - old.gap)
+    slack = jnp.where(near_one, jnp.maximum(old.slack - step, 0), 1 - gap)
+    gap = jnp.where(near_one, 1 - slack, gap)
+
+    # The tangent errs most if all other poles lie at zero and at infinity. Bounding the new
+    # residual by that case saves the pass that would measure it.
+    curvature = rest * (decay * step) / (offset + decay * gap) * (step / gap)
+    error = (offset + eps) * curvature + eps * jnp.abs(step)
+    new = _Iterate(gap, slack, error, best_mass, old.steps + 1)
+
+    # Near λ_c a residual of pure rounding can call for a long step. Stay put then.
+    settled = jnp.abs(residual) < jnp.minimum(error, _TOLERANCE * eps * old.slack)
+    kept = new._replace(gap=old.gap, slack=old.slack, error=jnp.abs(residual))
+    return _select(settled, kept, new)
+
+
+def _is_unfinished(iterate: _Iterate, *, rough: bool) -> Array:
+    """The objective is stationary at the root, so its error is at most the residual squared."""
+    error = iterate.error**2 if rough else iterate.error
+    return error > _TOLERANCE * jnp.finfo(error.dtype).eps * iterate.slack
+
+
+def _iterate(problem: Problem, start: _Iterate, least_mass: float, *, rough: bool) -> _Iterate:
+    def is_running(iterate: _Iterate) -> Array:
+        return _is_unfinished(iterate, rough=rough) & (iterate.steps < _MAX_STEPS)
+
+    def advance(iterate: _Iterate) -> _Iterate:
+        return _select(is_running(iterate), _newton_step(problem, iterate, least_mass), iterate)
+
+    return lax.while_loop(lambda iterate: is_running(iterate).any(), advance, start)
+
+
+def _start(problem: Problem) -> _Iterate:
+    zeros = jnp.zeros_like(problem.lam)
+    error = jnp.where(problem.status == Status.OK, jnp.inf, zeros)
+    cold = _Iterate(zeros + 1, zeros, error, zeros, jnp.zeros_like(problem.status))
+    sample = problem.sample
+    if sample.risks.shape[sample.axis] < _WARM_START_FROM:
+        return cold
+    # The subsample will have missed the best model, so put its pole back.
+    thinned = dataclasses.replace(problem, sample=sample.thinned(_WARM_START_SIZE))
+    guess = _iterate(thinned, cold, 1 / sample.size, rough=True)
+    return _select(guess.gap > 0, cold._replace(gap=guess.gap, slack=guess.slack), cold)
+
+
+def _select(condition: Array, chosen: _Iterate, otherwise: _Iterate) -> _Iterate:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)
+
+
+def _status(iterate: _Iterate, *, rough: bool) -> Array:
+    return first_failure(
+        (jnp.isnan(iterate.error), Status.BAD_RISK),
+        (_is_unfinished(iterate, rough=rough), Status.NO_CONVERGENCE),
+    )
+
+
+def _find_tilt(problem: Problem) -> "ReverseTilt":
+    # A lighter best model is solved for as if it had this mass, and corrected by `_lift`.
+    least_mass = float(jnp.finfo(problem.lam.dtype).tiny) ** (2 / 3)
+    # Two loops, so that `jit` drops the second when only the objective is used.
+    rough = _iterate(problem, _start(problem), least_mass, rough=True)
+    root = _iterate(problem, rough, least_mass, rough=False)
+
+    gap, slack, outside_mass, rough_slack = root.gap, root.slack, 0 * root.steps, rough.slack
+    if problem.outside_risk is not None:
+        outside_gap, outside_slack = _outside_gap(problem, problem.outside_risk)
+        residual = _evaluate(problem, outside_gap, outside_slack, least_mass).residual
+        has_left = (outside_gap > 0) & (residual < 0)
+        gap, slack = jnp.where(has_left, outside_gap, gap), jnp.where(has_left, outside_slack, slack)
+        outside_mass = jnp.where(has_left, -residual, 0)
+        rough_slack = jnp.minimum(rough_slack, outside_slack)
+    return ReverseTilt(
+        gap=gap,
+        slack=slack,
+        rough_slack=rough_slack,
+        lift=None if problem.sample.log_q is None else _lift(problem, root.best_mass, gap, least_mass),
+        outside_mass=outside_mass.astype(gap.dtype),
+        status=_status(root, rough=False),
+        objective_status=_status(rough, rough=True),
+        steps=root.steps,
+    )
+
+
+def _outside_gap(problem: Problem, outside_risk: Array) -> tuple[Array, Array]:
+    """The gap and slack at K̄ = −`outside_risk`."""
+    lam, min_risk = problem.lam, problem.min_risk
+    # Subtract the two larger numbers first: if they are close, that is exact.
+    slack = jnp.where(
+        jnp.abs(min_risk) < lam, (lam + outside_risk) - min_risk, lam - (min_risk - outside_risk)
+    )
+    return (min_risk - outside_risk) / lam, slack / lam
+
+
+def _lift(problem: Problem, best_mass: Array, gap: Array, least_mass: float) -> Array:
+    """log(`gap`/true gap), where the best models' mass and the gap underflow together.
+
+    Their weight is the ratio of the two, which raising both to `least_mass` leaves as it was.
+    """
+
+    def log_best(models: Models) -> Array:
+        return jnp.where(models.excess == 0, models.log_mass, -jnp.inf)
+
+    def measure_lift() -> Array:
+        shift = problem.largest(log_best)
+        (shifted,) = problem.means(lambda models: [jnp.exp(log_best(models) - shift)])
+        return jnp.where(is_lifted, math.log(least_mass) - shift - jnp.log(shifted), 0)
+
+    is_lifted = (best_mass <= least_mass) & (best_mass > jnp.finfo(gap.dtype).eps * gap)
+    return lax.cond(is_lifted.any(), measure_lift, lambda: jnp.zeros_like(gap))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class ReverseTilt:
+    """The root of the equation. The methods are those of `Tilt`."""
+
+    gap: Array
+    slack: Array
+    rough_slack: Array
+    lift: Array | None
+    outside_mass: Array
+    status: Array
+    objective_status: Array
+    steps: Array
+
+    reverse: ClassVar[bool] = True
+
+    def weights(self, models: Models) -> Array:
+        q, x = models.mass, models.excess
+        if self.lift is not None:
+            q = jnp.exp(models.log_mass + jnp.where(x == 0, self.lift, 0))
+        return q / (self.gap + x)
+
+    def log_ratio(self, excess: Array) -> Array:
+        lift = 0 if self.lift is None else jnp.where(excess == 0, self.lift, 0)
+        near_one = jnp.log1p(excess - self.slack)
+        return lift - jnp.where(self.gap > 0.5, near_one, jnp.log(self.gap + excess))
+
+    def log_response(self, log_ratio: Array) -> Array:
+        return log_ratio
+
+    def density_ratio(self, best_log_ratio: Array, excess: Array) -> Array:
+        distance = jnp.exp(-best_log_ratio) + excess
+        return jnp.where((distance > 0) | (excess == 0), 1, jnp.nan) / distance
+
+    def objective(self, problem: Problem) -> Array:
+        """min L + λ·(c + E_Q[log(s + x)]), the dual function at the rough root."""
+        # Keeps 1 − c positive, and moves a stationary value by less than that.
+        slack = jnp.minimum(self.rough_slack, 1 - jnp.finfo(self.slack.dtype).eps)
+        kl_qp = problem.expectation(lambda excess: jnp.log1p(excess - slack))
+        # An infinite risk gives NaN if its reference weight underflows.
+        kl_qp = jnp.where(jnp.isnan(kl_qp), jnp.inf, kl_qp)
+        value = problem.min_risk + problem.lam * (slack + kl_qp)
+        if problem.outside_risk is None:
+            return value
+        return jnp.where(slack < -1, problem.outside_risk + problem.lam * (1 + kl_qp), value)
+
+    def normalizer(self, problem: Problem) -> Array:
+        root = problem.lam * self.gap - problem.min_risk
+        if problem.outside_risk is None:
+            return root
+        return jnp.where(self.outside_mass > 0, -problem.outside_risk, root)
+
+    def expected_risk(self, problem: Problem) -> Array:
+        def terms(models: Models) -> list[Array]:
+            infinite = jnp.where(models.excess == jnp.inf, models.mass, 0)
+            return [self.weights(models) * models.finite_excess, infinite]
+
+        excess, infinite_mass = problem.means(terms)
+        inside = problem.min_risk + problem.lam * excess
+        if problem.outside_risk is None:
+            return inside
+        by_lemma_6 = (problem.lam + problem.outside_risk) - problem.lam * infinite_mass
+        return jnp.where(self.outside_mass > 0, by_lemma_6, inside)
+
+    # The derivative rule. With the response r = 1/(K̄ + L), the implicit function theorem gives
+    #
+    #     dK̄ = (dλ/λ² + Σ r dq − Σ q r² dL) / Σ q r².
+
+    def d_normalizer(self, at: Linearization) -> Array:
+        return _d_normalizer_and_risk(at)[0]
+
+    def d_expected_risk(self, at: Linearization) -> Array:
+        return _d_normalizer_and_risk(at)[1]
+
+    def d_log_response(self, at: Linearization) -> Array:
+        tangent = -_response(at) * at.d_scaled_risks - at.uptake * _imbalance(at)
+        return jnp.where(at.active, tangent, 0)
+
+    def gains(self, at: Linearization) -> tuple[Array, Array]:
+        response = _response(at)
+        return at.measure.q * response * response, response / at.scaled_lam
+
+    def d_regularizer_at_fixed_p(self, at: Linearization) -> Array:
+        return -at.sum(at.measure.q * at.measure.log_ratio * at.d_log_q)
+
+
+def _d_normalizer_and_risk(at: Linearization) -> tuple[Array, Array]:
+    """K̄ + E_P[L] = λ·Q(L < ∞) (Lemma 6). The one that moves less with λ gives the other."""
+    slope = at.at_pivot(at.uptake) * jnp.exp(-at.at_pivot(at.measure.log_response))
+    d_normalizer = at.unit * slope * _imbalance(at) - at.at_pivot(at.d_risks, at.d_outside_risk)
+    d_risk = at.d_risk_at_fixed_p + at.risk_of_flow
+    infinite_q = jnp.where(at.active, 0, at.measure.q)
+    d_sum = at.d_lam * (1 - at.sum(infinite_q)) - at.lam * at.sum(infinite_q * at.d_log_q)
+    return (
+        jnp.where(slope < 0.5, d_normalizer, d_sum - d_risk),
+        jnp.where(slope < 0.5, d_sum - d_normalizer, d_risk),
+    )
+
+
+def _imbalance(at: Linearization) -> Array:
+    """λ times the numerator of dK̄, with risks measured from the pivot's."""
+    by_risks = at.sum(at.measure.p * _response(at) * at.d_scaled_risks)
+    return at.d_lam / at.lam + at.reweighting - by_risks
+
+
+def _response(at: Linearization) -> Array:
+    """r in the unit λ. Only the pivot and its ties can overflow, and they get no push from λ."""
+    ceiling = 0.6 * math.log(jnp.finfo(at.lam.dtype).max)
+    return jnp.exp(jnp.minimum(at.measure.log_response, ceiling))
