@@ -9,8 +9,10 @@ jax.config.update("jax_num_cpu_devices", 4)
 
 
 @pytest.fixture(autouse=True)
-def _names_for_examples(doctest_namespace):
+def _setting_for_examples(doctest_namespace):
     doctest_namespace.update(jax=jax, jnp=jnp, jaxrer=jaxrer)
+    with jnp.printoptions(precision=4):
+        yield
 
 
 @pytest.fixture(params=[jaxrer.type1, jaxrer.type2], ids=["type1", "type2"])

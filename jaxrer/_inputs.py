@@ -24,7 +24,7 @@ def real_array(name: str, value: Any) -> Any:
             value = jnp.asarray(value)
         except ValueError as error:
             raise ValueError(f"`{name}` must be a rectangular array: {error}") from error
-    if not (value.dtype == np.float32 or jnp.can_cast(value.dtype, np.float64)):
+    if not any(jnp.issubdtype(value.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
         raise TypeError(f"`{name}` must hold real numbers, got dtype {value.dtype}. Pass floats.")
     return value
 

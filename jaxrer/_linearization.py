@@ -154,8 +154,8 @@ class Linearization:
         return self.sum(self.surplus * self.d_log_q) if self.moves_log_q else self.d_log_q
 
     @cached_property
-    def _pushes(self) -> tuple[Array, ...]:
-        return tuple(map(self.push, self.tilt.gains(self)))
+    def _pushes(self) -> tuple[Array, Array]:
+        return self.tilt.pushes(self)
 
     @cached_property
     def d_p(self) -> Array:

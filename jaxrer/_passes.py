@@ -2,12 +2,14 @@
 
 XLA's CPU back end writes every summand to memory before it adds them up, unless the pass is a
 single sum of branch-free arithmetic. It does fuse a variadic reduction, but vectorises it only
-across outputs, and only if LLVM unrolls the reduced axis. So a CPU pass folds each block eightfold
-with one variadic reduction, and hands the small remainder to the ordinary one.
+across outputs, and only if LLVM unrolls the reduced axis. So a CPU pass folds each block a few
+times over with one variadic reduction, and hands what is left to the ordinary one.
 """
 
+import enum
 import math
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -15,14 +17,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-# LLVM does not unroll the solvers' larger summands sixteen times.
-_FOLD = 8
 # Large enough to share between threads; small enough to keep the folded sums in the cache.
-_BLOCK = 2**18
-# A running sum this short is both accurate and faster than a second kernel.
-_SHORT = 32
+_BLOCK = 2**17
+# A running sum this short is accurate, and faster than another kernel.
+_SHORT = 16
+# The float32 numbers in a vector register.
+_VECTOR = 8
+# Threads must split whole rows: an uneven split of the innermost loop stops its vectorisation.
+_ROW, _ROWS_FROM = 32, 2**13
 
 Terms = Callable[[Any], Sequence[Array]]
+
+
+class Cost(enum.Enum):
+    """How much code the terms of a pass are, with how many copies of it LLVM will unroll."""
+
+    BRANCH_FREE = 1  # One expression that XLA fuses into an ordinary reduction unaided.
+    LOW = 8
+    HIGH = 4
 
 
 class Reduction(NamedTuple):
@@ -36,38 +48,37 @@ class Reduction(NamedTuple):
 
 SUM = Reduction(0.0, lax.add, jnp.sum, lax.psum)
 MIN = Reduction(math.inf, lax.min, jnp.min, lax.pmin)
+MAX = Reduction(-math.inf, lax.max, jnp.max, lax.pmax)
 
 
 def reduce(
     reduction: Reduction,
     terms: Terms,
+    cost: Cost,
     arrays: Any,
-    *,
     axis: int,
     axis_name: Hashable | None,
-    fuses: bool = False,
 ) -> list[Array]:
     """Reduces each of `terms(arrays)` over the sample axis in one pass, keeping that axis.
 
     Args:
-        reduction: `SUM` or `MIN`. It is not differentiable.
+        reduction: `SUM`, `MIN` or `MAX`. The pass is not meant to be differentiated.
         terms: An elementwise function of `arrays`, or of any slice of them.
+        cost: The size of that function.
         arrays: A pytree of arrays that share the sample axis. The first has the full shape.
         axis: The sample axis, as a negative index.
         axis_name: A mapped axis over which the sample continues.
-        fuses: Whether `terms` is one branch-free expression, which needs no help from us.
     """
 
     def whole(arrays: Any) -> list[Array]:
         return _reduce_each(reduction, _evaluate(terms, arrays), axis)
 
     # Slicing a sharded axis would gather it.
-    if fuses or is_sharded(arrays):
+    if cost is Cost.BRANCH_FREE or is_sharded(arrays):
         results = whole(arrays)
     else:
-        results = lax.platform_dependent(
-            arrays, cpu=lambda arrays: _in_blocks(reduction, terms, arrays, axis), default=whole
-        )
+        in_blocks = partial(_in_blocks, reduction, terms, cost.value, axis)
+        results = lax.platform_dependent(arrays, cpu=in_blocks, default=whole)
     return results if axis_name is None else reduction.across(results, axis_name)
 
 
@@ -81,21 +92,24 @@ def is_sharded(arrays: Any) -> bool:
     )
 
 
-def _in_blocks(reduction: Reduction, terms: Terms, arrays: Any, axis: int) -> list[Array]:
+def _in_blocks(
+    reduction: Reduction, terms: Terms, max_fold: int, axis: int, arrays: Any
+) -> list[Array]:
     size = jax.tree.leaves(arrays)[0].shape[axis]
-    if size <= _SHORT:
+    if size < 2 * _VECTOR:
         return _reduce_together(reduction, _evaluate(terms, arrays), axis)
 
     num_blocks = math.ceil(size / _BLOCK)
-    length = size // (num_blocks * _FOLD) * _FOLD
+    block_shape = _block_shape(size // num_blocks, max_fold)
+    length = math.prod(block_shape)
     covered = num_blocks * length
 
-    def terms_from(start: int | Array, length: int) -> list[Array]:
-        block = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, length, axis), arrays)
-        return _evaluate(terms, block)
+    def block_at(start: int | Array, length: int) -> Any:
+        return jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, length, axis), arrays)
 
     def reduce_block(start: int | Array) -> list[Array]:
-        return _reduce_together(reduction, _fold(reduction, terms_from(start, length), axis), axis)
+        folded = _fold(reduction, terms, block_at(start, length), block_shape, axis)
+        return _reduce_together(reduction, folded, axis)
 
     if num_blocks == 1:
         results = reduce_block(0)
@@ -103,21 +117,37 @@ def _in_blocks(reduction: Reduction, terms: Terms, arrays: Any, axis: int) -> li
         per_block = lax.map(reduce_block, jnp.arange(0, covered, length))
         results = [reduction.along(values, axis=0) for values in per_block]
     if covered < size:
-        tail = _reduce_together(reduction, terms_from(covered, size - covered), axis)
-        results = list(map(reduction.pair, results, tail))
+        tail = _evaluate(terms, block_at(covered, size - covered))
+        results = list(map(reduction.pair, results, _reduce_together(reduction, tail, axis)))
     return results
+
+
+def _block_shape(size: int, max_fold: int) -> tuple[int, int, int]:
+    """Rows, fold and row length, whose product is close to `size` and no more."""
+    if size >= _ROWS_FROM:
+        return size // (max_fold * _ROW), max_fold, _ROW
+    fold = min(range(max_fold, 1, -1), key=lambda fold: size % (fold * _VECTOR) + size // fold)
+    return 1, fold, size // (fold * _VECTOR) * _VECTOR
+
+
+def _fold(
+    reduction: Reduction, terms: Terms, block: Any, shape: tuple[int, int, int], axis: int
+) -> list[Array]:
+    """The terms of a block, reduced over the middle axis of `shape`."""
+    rows = jax.tree.leaves(block)[0].ndim + axis
+
+    def reshape(x: Array, middle: tuple[int, ...], span: int) -> Array:
+        return x.reshape(*x.shape[:rows], *middle, *x.shape[rows + span :])
+
+    # Reshaping the terms and not the block would give each its own indexing, and break the fusion.
+    evaluate = jax.vmap(jax.vmap(partial(_evaluate, terms), rows, rows), rows, rows)
+    values = evaluate(jax.tree.map(lambda x: reshape(x, shape, 1), block))
+    folded = _variadic(reduction, values, rows + 1)
+    return [reshape(value, (shape[0] * shape[2],), 2) for value in folded]
 
 
 def _evaluate(terms: Terms, arrays: Any) -> list[Array]:
     return jnp.broadcast_arrays(jax.tree.leaves(arrays)[0], *terms(arrays))[1:]
-
-
-def _fold(reduction: Reduction, values: list[Array], axis: int) -> list[Array]:
-    """Shortens the axis by the factor `_FOLD`."""
-    shape = values[0].shape
-    position = len(shape) + axis
-    split = (*shape[:position], _FOLD, shape[axis] // _FOLD, *shape[position + 1 :])
-    return _variadic(reduction, [value.reshape(split) for value in values], position)
 
 
 def _reduce_together(reduction: Reduction, values: list[Array], axis: int) -> list[Array]:
@@ -132,5 +162,8 @@ def _reduce_each(reduction: Reduction, values: list[Array], axis: int) -> list[A
 
 
 def _variadic(reduction: Reduction, values: list[Array], position: int) -> list[Array]:
-    identities = [np.array(reduction.identity, value.dtype) for value in values]
-    return lax.reduce(values, identities, lambda a, b: list(map(reduction.pair, a, b)), [position])
+    def combine(left: Sequence[Array], right: Sequence[Array]) -> tuple[Array, ...]:
+        return tuple(map(reduction.pair, left, right))
+
+    identities = tuple(np.array(reduction.identity, value.dtype) for value in values)
+    return list(lax.reduce(tuple(values), identities, combine, [position]))

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxrer import _passes
+from jaxrer._passes import Cost
 from jaxrer._sample import Sample
 from jaxrer._status import Status, first_failure
 
@@ -33,6 +34,9 @@ class Models(NamedTuple):
         return jnp.where(self.excess == jnp.inf, 0, self.excess)
 
 
+Terms = Callable[[Models], Sequence[Array]]
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Problem:
@@ -53,37 +57,33 @@ class Problem:
     def models(self, block: Sample | None = None) -> Models:
         """The models of a block of the sample, or else all of them."""
         block = self.sample if block is None else block
-        excess = block.masked((block.signed(block.risks) - self.min_risk) * (1 / self.lam), 0.0)
+        difference = block.risks.astype(block.dtype) - block.signed(self.min_risk)
+        excess = block.masked(difference * (block.sign / self.lam), 0.0)
         if block.log_q is None:
             return Models(excess, block.masked(jnp.ones((), block.dtype), 0.0), block.kept_log_q())
         log_mass = block.kept_log_q() - self.max_log_q
         return Models(excess, jnp.exp(log_mass), log_mass)
 
-    def means(self, terms: Callable[[Models], Sequence[Array]]) -> list[Array]:
-        """Sums each term over the sample and divides by the total mass, in one pass.
+    def pinned_to(self, state: Array) -> "Problem":
+        """Keeps passes inside the loop that carries `state`. Hoisted parts would be written out."""
+        sample, _ = lax.optimization_barrier((self.sample, state))
+        return dataclasses.replace(self, sample=sample)
 
-        The term `mass * f` so gives E_Q[f].
-        """
+    def sums(self, terms: Terms, cost: Cost = Cost.HIGH) -> list[Array]:
+        """Sums each term over the sample, in one pass."""
+        return self.sample.reduce(_passes.SUM, lambda block: terms(self.models(block)), cost)
 
-        def with_mass(block: Sample) -> list[Array]:
-            models = self.models(block)
-            return [models.mass, *terms(models)]
-
-        total_mass, *sums = self.sample.reduce(_passes.SUM, with_mass)
+    def means(self, terms: Terms, cost: Cost = Cost.HIGH) -> list[Array]:
+        """The sums over the total mass, so that the term `mass * f` gives E_Q[f]."""
+        if cost is Cost.BRANCH_FREE and self.sample.is_uniform:
+            return [total / self.total_mass for total in self.sums(terms, cost)]
+        # Summing the mass again is nearly free, and lets `jit` drop the pass for `total_mass`.
+        total_mass, *sums = self.sums(lambda models: [models.mass, *terms(models)], cost)
         return [total / total_mass for total in sums]
-
-    def expectation(self, function: Callable[[Array], Array]) -> Array:
-        """E_Q[function(excess)], by a faster route for a function without branches."""
-        if not self.sample.is_uniform:
-            return self.means(lambda models: [models.mass * function(models.excess)])[0]
-        (total,) = self.sample.reduce(
-            _passes.SUM, lambda block: [function(self.models(block).excess)], branch_free=True
-        )
-        return total / self.total_mass
 
     def largest(self, term: Callable[[Models], Array]) -> Array:
         """The maximum of a term over the sample."""
-        return -self.sample.reduce(_passes.MIN, lambda block: [-term(self.models(block))])[0]
+        return self.sample.reduce(_passes.MAX, lambda b: [term(self.models(b))], Cost.LOW)[0]
 
 
 def lam_range(dtype: np.dtype) -> tuple[float, float]:
@@ -94,8 +94,7 @@ def lam_range(dtype: np.dtype) -> tuple[float, float]:
 
 def pose(sample: Sample, lam: Array, outside_risk: Array | None) -> Problem:
     """Finds the extremes of the sample, and the rows that cannot be solved."""
-    fixed = lax.stop_gradient(sample)
-    min_risk, max_log_q = fixed.extremes()
+    min_risk, max_log_q = lax.stop_gradient(sample).extremes()
 
     def per_row(value: Array) -> Array:
         value = jnp.expand_dims(value, sample.axis) if value.ndim else value
@@ -118,5 +117,5 @@ def pose(sample: Sample, lam: Array, outside_risk: Array | None) -> Problem:
     problem = Problem(sample, lam, outside_risk, min_risk, max_log_q, size, first_failure(*checks))
     if sample.is_uniform:
         return problem
-    (total_mass,) = fixed.reduce(_passes.SUM, lambda block: [problem.models(block).mass])
+    (total_mass,) = lax.stop_gradient(problem).sums(lambda models: [models.mass], Cost.LOW)
     return dataclasses.replace(problem, total_mass=total_mass)

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxrer import _passes
+from jaxrer._passes import Cost
 
 
 @jax.tree_util.register_dataclass
@@ -70,26 +71,26 @@ class Sample:
         log_q = jnp.zeros((), self.dtype) if self.log_q is None else self.log_q.astype(self.dtype)
         return log_q if self.where is None else jnp.where(self.where, log_q, -jnp.inf)
 
-    def reduce(
-        self, reduction: _passes.Reduction, terms: _passes.Terms, *, branch_free: bool = False
-    ) -> list[Array]:
+    def reduce(self, reduction: _passes.Reduction, terms: _passes.Terms, cost: Cost) -> list[Array]:
         """Reduces `terms(block)` over the sample in one pass. See `_passes.reduce`."""
-        fuses = branch_free and self.is_uniform and self.risks.dtype == self.dtype
-        return _passes.reduce(
-            reduction, terms, self, axis=self.axis, axis_name=self.axis_name, fuses=fuses
-        )
+        if cost is Cost.BRANCH_FREE and not (self.is_uniform and self.risks.dtype == self.dtype):
+            cost = Cost.LOW
+        return _passes.reduce(reduction, terms, cost, self, self.axis, self.axis_name)
 
     def extremes(self) -> tuple[Array, Array]:
         """The lowest risk, which may overlook NaN, and the largest `log_q`, with NaN as +inf."""
 
+        # The risks keep the caller's sign: XLA would write their negation to memory.
         def terms(block: Sample) -> list[Array]:
-            risks, log_q = block.masked(block.signed(block.risks), jnp.inf), block.kept_log_q()
+            risks = block.masked(block.risks.astype(self.dtype), self.sign * jnp.inf)
             if block.is_uniform:
                 return [risks]
-            return [risks, jnp.where(jnp.isnan(log_q), -jnp.inf, -log_q)]
+            log_q = block.kept_log_q()
+            return [risks, -self.sign * jnp.where(jnp.isnan(log_q), jnp.inf, log_q)]
 
-        min_risk, *negated = self.reduce(_passes.MIN, terms, branch_free=True)
-        return min_risk, -negated[0] if negated else jnp.zeros_like(min_risk)
+        reduction = _passes.MIN if self.sign > 0 else _passes.MAX
+        best, *others = map(self.signed, self.reduce(reduction, terms, Cost.BRANCH_FREE))
+        return best, -others[0] if others else jnp.zeros_like(best)
 
     def sum(self, values: Array) -> Array:
         """Sums a whole array over the sample, differentiably."""

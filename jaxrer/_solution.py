@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -29,7 +30,7 @@ class Solution:
 
     Example:
         >>> solution = jaxrer.type2(jnp.array([0.0, 3.0]), 2.0)
-        >>> print(solution.weights.round(4), f"{solution.objective:.4f}")
+        >>> print(solution.weights, f"{solution.objective:.4f}")
         [0.7676 0.2324] 1.0347
     """
 
@@ -118,7 +119,9 @@ class Solution:
         """Returns the solution, or raises a `ValueError` that says why a row failed."""
         status = self.status
         if isinstance(status, jax.core.Tracer):
-            raise TypeError("`check` needs concrete values. Return the solution first, or use `ok`.")
+            raise TypeError(
+                "`check` needs concrete values. Return the solution first, or use `ok`."
+            )
         raise_on_failure(status)
         return self
 
@@ -164,7 +167,7 @@ class Solution:
 
     def __repr__(self) -> str:
         name = f"Solution[Type-{'II' if self._rows.tilt.reverse else 'I'}]"
-        if not all(isinstance(leaf, Array) for leaf in jax.tree.leaves(self)):
+        if not all(isinstance(leaf, Array | np.ndarray) for leaf in jax.tree.leaves(self)):
             return f"{name}(risks={self._sample.risks!r})"
         shown = ("lam", "objective", "expected_risk", "divergence", "ess", "ok")
         return f"{name}({', '.join(f'{field}={getattr(self, field)!s}' for field in shown)})"
@@ -229,7 +232,9 @@ def _density_ratio(solution: Solution, risks: Array) -> Array:
 
     is_worst = sample.signed(risks) == jnp.inf
     finite = jnp.where(is_worst | is_empty, min_risk, risks.astype(sample.dtype))
-    ratio = solution._rows.tilt.density_ratio(best_log_ratio, sample.signed(finite - min_risk) / lam)
+    ratio = solution._rows.tilt.density_ratio(
+        best_log_ratio, sample.signed(finite - min_risk) / lam
+    )
     return jnp.where(is_empty, jnp.nan, ratio * ~is_worst)
 
 

@@ -68,7 +68,7 @@ class Tilt(Protocol):
 
     def expected_risk(self, problem: Problem) -> Array: ...
 
-    def gains(self, at: Linearization) -> tuple[Array, Array]:
+    def pushes(self, at: Linearization) -> tuple[Array, Array]:
         """How p and `log_ratio` answer `at.push`, before the normaliser restores the total."""
 
     def d_log_response(self, at: Linearization) -> Array: ...

@@ -43,7 +43,7 @@ def type1(
         axis_name: An axis of `shard_map` or `vmap` over which the sample continues.
 
     Example:
-        >>> print(jaxrer.type1(jnp.array([0.0, 3.0]), 2.0).weights.round(4))
+        >>> print(jaxrer.type1(jnp.array([0.0, 3.0]), 2.0).weights)
         [0.8176 0.1824]
     """
     sample = _inputs.as_sample(risks, log_q, where, favor, axis, axis_name)
@@ -63,7 +63,9 @@ def _find_tilt(problem: Problem) -> "GibbsTilt":
         return [tilted, jnp.where(close, q * (x - remainder), q - tilted * jnp.exp(shift))]
 
     # At large λ, Z rounds to one and only its shortfall 1 − Z keeps any digits.
-    shifted_z, shortfall = problem.means(terms)
+    shifted_z, shortfall = problem.sums(terms)
+    total_mass = shifted_z * jnp.exp(shift) + shortfall
+    shifted_z, shortfall = shifted_z / total_mass, shortfall / total_mass
     log_z = jnp.where(shortfall < 0.5, jnp.log1p(-shortfall), shift + jnp.log(shifted_z))
     return GibbsTilt(log_z, shift, shifted_z)
 
@@ -123,9 +125,9 @@ class GibbsTilt:
 
     # Derivatives.
 
-    def gains(self, at: Linearization) -> tuple[Array, Array]:
+    def pushes(self, at: Linearization) -> tuple[Array, Array]:
         gain = at.scaled_lam**-2
-        return at.measure.p * gain, gain
+        return at.push(at.measure.p * gain), at.push(gain)
 
     def d_log_response(self, at: Linearization) -> Array:
         return jnp.zeros_like(at.lam)

@@ -20,6 +20,7 @@ from jax.typing import ArrayLike
 
 from jaxrer import _inputs, _quantities
 from jaxrer._linearization import Linearization
+from jaxrer._passes import Cost
 from jaxrer._problem import Models, Problem
 from jaxrer._solution import Solution, solve
 from jaxrer._status import Status, first_failure
@@ -55,7 +56,9 @@ def type2(
         [0.25  0.125] 0.625
     """
     sample = _inputs.as_sample(risks, log_q, where, favor, axis, axis_name)
-    outside = None if outside_risk is None else _inputs.per_row("outside_risk", outside_risk, sample)
+    outside = (
+        None if outside_risk is None else _inputs.per_row("outside_risk", outside_risk, sample)
+    )
     return solve(_find_tilt, sample, _inputs.as_lam(lam, sample), outside)
 
 
@@ -74,7 +77,7 @@ def log_risk(
 
     Example:
         >>> log_risks = jaxrer.log_risk(jnp.array([0.0, 3.0]), 2.0)
-        >>> print(jaxrer.type1(log_risks, 1.0).weights.round(4))
+        >>> print(jaxrer.type1(log_risks, 1.0).weights)
         [0.7676 0.2324]
     """
     solution = type2(risks, lam, log_q=log_q, where=where, axis=axis, axis_name=axis_name)
@@ -90,7 +93,7 @@ class _Equation(NamedTuple):
     residual: Array  # E_Q[1/(s + x)] − 1
     best_mass: Array  # Q(x = 0)
     rest: Array  # E_Q[1/(s + x); x > 0]
-    decay: Array  # −d log(rest)/ds
+    decay: Array  # −d log(rest)/d log(s), between 0 and 1
 
 
 def _evaluate(problem: Problem, gap: Array, slack: Array, least_mass: float) -> _Equation:
@@ -101,11 +104,14 @@ def _evaluate(problem: Problem, gap: Array, slack: Array, least_mass: float) -> 
         spent = jnp.where(ratio == 0, q, rest * x)
         return [jnp.where(x == 0, q, 0), rest, rest * (gap * ratio), spent]
 
-    best_mass, rest, slope, spent = problem.means(terms)
-    best_mass = jnp.maximum(best_mass, least_mass)
+    best_mass, rest, slope, spent = problem.sums(terms, Cost.LOW)
+    decay = jnp.where(rest > 0, slope / rest, 0)
+    # s/(s + x) + x/(s + x) = 1, so the sums already hold the total mass.
+    scale = 1 / (best_mass + gap * rest + spent)
+    best_mass, rest, spent = jnp.maximum(best_mass * scale, least_mass), rest * scale, spent * scale
     # Two forms of one residual. The first does not cancel at large λ, nor the second at small λ.
-    residual = jnp.where(gap > 0.5, (slack - spent) / gap, best_mass / gap + rest - 1)
-    return _Equation(residual, best_mass, rest, jnp.where(rest > 0, slope / rest / gap, 0))
+    residual = jnp.where(gap > 0.5, slack - spent, best_mass + gap * (rest - 1)) / gap
+    return _Equation(residual, best_mass, rest, decay)
 
 
 # The Newton step.
@@ -119,33 +125,34 @@ class _Iterate(NamedTuple):
     steps: Array
 
 
-def _newton_step(problem: Problem, old: _Iterate, least_mass: float) -> _Iterate:
+def _newton_step(equation: _Equation, old: _Iterate) -> _Iterate:
     """Newton's step on 1/rest, with the best models' pole kept exact.
 
     1/rest is concave, so every step ends at or below the root and the later ones climb to it.
     """
-    residual, best_mass, rest, decay = _evaluate(problem, old.gap, old.slack, least_mass)
+    residual, best_mass, rest, decay = equation
     eps = jnp.finfo(rest.dtype).eps
 
-    # best_mass/s + rest/(offset + decay·s) = 1 is a quadratic in s. No branch below cancels.
-    offset = jnp.maximum(1 - decay * old.gap, 0)
-    linear = rest + decay * best_mass - offset
-    radical = jnp.hypot(linear, 2 * jnp.sqrt(decay * best_mass * offset))
-    gap = jnp.where(
-        linear >= 0, (linear + radical) / (2 * decay), 2 * best_mass * offset / (radical - linear)
+    # The gap grows by the factor z that solves best/z + rest/(offset + decay·z) = 1, a quadratic.
+    best, offset = best_mass / old.gap, jnp.maximum(1 - decay, 0)
+    linear = jnp.minimum(rest, eps**-2) + decay * best - offset
+    radical = jnp.sqrt(linear**2 + 4 * decay * best * offset)
+    # Three forms of its root, so that none cancels. The first gives z − 1, to refine the slack.
+    refines = (old.gap > 0.5) & (jnp.abs(residual) < 0.25)
+    numerator = jnp.where(linear >= 0, linear + radical, 2 * best * offset)
+    denominator = jnp.where(linear >= 0, 2 * decay, radical - linear)
+    root = jnp.where(refines, 2 * residual, numerator) / jnp.where(
+        refines, 2 * decay - linear + radical, denominator
     )
-    gap = jnp.clip(gap, best_mass, 1)
-    near_one = (old.gap > 0.5) & (gap > 0.5)
-    fine_step = 2 * old.gap * residual / (2 * decay * old.gap - linear + radical)
-    step = jnp.where(near_one, fine_step, gap - old.gap)
-    slack = jnp.where(near_one, jnp.maximum(old.slack - step, 0), 1 - gap)
-    gap = jnp.where(near_one, 1 - slack, gap)
+    factor, growth = jnp.where(refines, 1 + root, root), jnp.where(refines, root, root - 1)
+    gap = jnp.clip(old.gap * factor, best_mass, 1)
+    slack = jnp.where(refines, jnp.maximum(old.slack - old.gap * growth, 0), 1 - gap)
 
     # The tangent errs most if all other poles lie at zero and at infinity. Bounding the new
     # residual by that case saves the pass that would measure it.
-    curvature = rest * (decay * step) / (offset + decay * gap) * (step / gap)
-    error = (offset + eps) * curvature + eps * jnp.abs(step)
-    new = _Iterate(gap, slack, error, best_mass, old.steps + 1)
+    bend = rest * (decay * growth) * growth / (factor * (offset + decay * factor))
+    error = (offset + eps) * bend + eps * old.gap * jnp.abs(growth)
+    new = _Iterate(jnp.where(refines, 1 - slack, gap), slack, error, best_mass, old.steps + 1)
 
     # Near λ_c a residual of pure rounding can call for a long step. Stay put then.
     settled = jnp.abs(residual) < jnp.minimum(error, _TOLERANCE * eps * old.slack)
@@ -164,7 +171,8 @@ def _iterate(problem: Problem, start: _Iterate, least_mass: float, *, rough: boo
         return _is_unfinished(iterate, rough=rough) & (iterate.steps < _MAX_STEPS)
 
     def advance(iterate: _Iterate) -> _Iterate:
-        return _select(is_running(iterate), _newton_step(problem, iterate, least_mass), iterate)
+        equation = _evaluate(problem.pinned_to(iterate.gap), iterate.gap, iterate.slack, least_mass)
+        return _select(is_running(iterate), _newton_step(equation, iterate), iterate)
 
     return lax.while_loop(lambda iterate: is_running(iterate).any(), advance, start)
 
@@ -205,14 +213,19 @@ def _find_tilt(problem: Problem) -> "ReverseTilt":
         outside_gap, outside_slack = _outside_gap(problem, problem.outside_risk)
         residual = _evaluate(problem, outside_gap, outside_slack, least_mass).residual
         has_left = (outside_gap > 0) & (residual < 0)
-        gap, slack = jnp.where(has_left, outside_gap, gap), jnp.where(has_left, outside_slack, slack)
+        gap, slack = (
+            jnp.where(has_left, outside_gap, gap),
+            jnp.where(has_left, outside_slack, slack),
+        )
         outside_mass = jnp.where(has_left, -residual, 0)
         rough_slack = jnp.minimum(rough_slack, outside_slack)
     return ReverseTilt(
         gap=gap,
         slack=slack,
         rough_slack=rough_slack,
-        lift=None if problem.sample.log_q is None else _lift(problem, root.best_mass, gap, least_mass),
+        lift=None
+        if problem.sample.log_q is None
+        else _lift(problem, root.best_mass, gap, least_mass),
         outside_mass=outside_mass.astype(gap.dtype),
         status=_status(root, rough=False),
         objective_status=_status(rough, rough=True),
@@ -286,7 +299,9 @@ class ReverseTilt:
         """min L + λ·(c + E_Q[log(s + x)]), the dual function at the rough root."""
         # Keeps 1 − c positive, and moves a stationary value by less than that.
         slack = jnp.minimum(self.rough_slack, 1 - jnp.finfo(self.slack.dtype).eps)
-        kl_qp = problem.expectation(lambda excess: jnp.log1p(excess - slack))
+        (kl_qp,) = problem.means(
+            lambda models: [models.mass * jnp.log1p(models.excess - slack)], Cost.BRANCH_FREE
+        )
         # An infinite risk gives NaN if its reference weight underflows.
         kl_qp = jnp.where(jnp.isnan(kl_qp), jnp.inf, kl_qp)
         value = problem.min_risk + problem.lam * (slack + kl_qp)
@@ -326,9 +341,10 @@ class ReverseTilt:
         tangent = -_response(at) * at.d_scaled_risks - at.uptake * _imbalance(at)
         return jnp.where(at.active, tangent, 0)
 
-    def gains(self, at: Linearization) -> tuple[Array, Array]:
+    def pushes(self, at: Linearization) -> tuple[Array, Array]:
         response = _response(at)
-        return at.measure.q * response * response, response / at.scaled_lam
+        push = at.push(response)
+        return at.measure.q * response * push, push / at.scaled_lam
 
     def d_regularizer_at_fixed_p(self, at: Linearization) -> Array:
         return -at.sum(at.measure.q * at.measure.log_ratio * at.d_log_q)

@@ -1,0 +1,1 @@
+"""Times jaxrer beside its peers. Run `python -m benchmarks --help`."""

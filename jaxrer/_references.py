@@ -1,0 +1,194 @@
+"""Reference measures Q over pytrees of parameters, and draws from them."""
+
+import dataclasses
+import math
+from functools import partial
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.stats import norm
+from jax.tree_util import Partial
+from jax.typing import ArrayLike
+
+from jaxrer._inputs import positive_int
+
+
+class Reference(Protocol):
+    """A measure Q over models. Any object with these two methods will do.
+
+    Example:
+        >>> class Exponential:
+        ...     def sample(self, key):
+        ...         return jax.random.exponential(key)
+        ...
+        ...     def log_prob(self, model):
+        ...         return jnp.where(model >= 0, -model, -jnp.inf)
+        >>> jaxrer.draw(jax.random.key(0), Exponential(), num_samples=5).shape
+        (5,)
+    """
+
+    def sample(self, key: Array) -> Any:
+        """One model."""
+
+    def log_prob(self, model: Any) -> Array:
+        """The log density of one model."""
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Gaussian:
+    """Independent normal parameters. Draws are differentiable in the mean and the scale.
+
+    Attributes:
+        mean: A model: any pytree of arrays.
+        scale: The standard deviation. A scalar, or a pytree like `mean` or like a prefix of it,
+            whose leaves broadcast to those of `mean`.
+
+    Example:
+        >>> reference = jaxrer.Gaussian({"w": jnp.zeros(3), "b": 0.0}, {"w": 1.0, "b": 0.1})
+        >>> jax.tree.map(jnp.shape, reference.sample(jax.random.key(0)))
+        {'b': (), 'w': (3,)}
+    """
+
+    mean: Any
+    scale: Any
+
+    def sample(self, key: Array) -> Any:
+        """One model."""
+        noise = _standard_normal(key, self.mean)
+        return jax.tree.map(lambda m, s, z: m + s * z, self.mean, self._scales(), noise)
+
+    def log_prob(self, model: Any) -> Array:
+        """The log density of one model."""
+        _check_is_one_model(model, self.mean)
+        return _total(jax.tree.map(norm.logpdf, model, self.mean, self._scales()))
+
+    def _scales(self) -> Any:
+        def like(mean: ArrayLike, scale: ArrayLike) -> Array:
+            return jnp.broadcast_to(jnp.asarray(scale, _float_dtype(mean)), jnp.shape(mean))
+
+        try:
+            return jax.tree.map(like, self.mean, jax.tree.broadcast(self.scale, self.mean))
+        except ValueError as error:
+            raise ValueError(
+                f"`scale` has the shapes {_shapes(self.scale)}, but `mean` has "
+                f"{_shapes(self.mean)}. Give a scalar, or a pytree that broadcasts to `mean`."
+            ) from error
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class UniformBall:
+    """Uniform on a Euclidean ball in all parameters together. Draws are differentiable in both.
+
+    Attributes:
+        center: A model: any pytree of arrays.
+        radius: A positive scalar.
+
+    Example:
+        >>> ball = jaxrer.UniformBall(jnp.zeros(2), 1.0)
+        >>> print(f"{jnp.exp(-ball.log_prob(ball.sample(jax.random.key(0)))):.4f}")
+        3.1416
+    """
+
+    center: Any
+    radius: ArrayLike
+
+    def sample(self, key: Array) -> Any:
+        """One model."""
+        direction_key, distance_key = jax.random.split(key)
+        direction = _standard_normal(direction_key, self.center)
+        distance = self._radius() * jax.random.uniform(distance_key) ** (1 / self._dim())
+        stretch = distance / _norm(direction)
+        return jax.tree.map(lambda c, z: c + (stretch * z).astype(z.dtype), self.center, direction)
+
+    def log_prob(self, model: Any) -> Array:
+        """The log density of one model: -inf outside the ball."""
+        _check_is_one_model(model, self.center)
+        dim, radius = self._dim(), self._radius()
+        log_volume = dim * jnp.log(math.sqrt(math.pi) * radius) - math.lgamma(dim / 2 + 1)
+        distance = _norm(jax.tree.map(jnp.subtract, model, self.center))
+        # In high dimensions every draw lies within rounding of the surface.
+        eps = max(jnp.finfo(_float_dtype(leaf)).eps for leaf in jax.tree.leaves(self.center))
+        rounding = eps * (4 * radius + _norm(self.center))
+        return jnp.where(distance <= radius + rounding, -log_volume, -jnp.inf)
+
+    def _dim(self) -> int:
+        return sum(map(jnp.size, jax.tree.leaves(self.center)))
+
+    def _radius(self) -> Array:
+        if jnp.ndim(self.radius):
+            raise ValueError(f"`radius` must be a scalar, got shape {jnp.shape(self.radius)}.")
+        return jnp.asarray(self.radius)
+
+
+def draw(key: Array, reference: Reference, *, num_samples: int) -> Any:
+    """Draws a set of models: a pytree with a leading axis. Model i comes from `fold_in(key, i)`.
+
+    Example:
+        >>> reference = jaxrer.Gaussian(jnp.zeros(3), 1.0)
+        >>> jaxrer.draw(jax.random.key(0), reference, num_samples=1000).shape
+        (1000, 3)
+    """
+    return _draw(model_by_index(key, reference), positive_int("num_samples", num_samples))
+
+
+def model_by_index(key: Array, reference: Reference) -> Partial:
+    """The function from i to model i, as a pytree that can be passed to `jit`."""
+    if not callable(getattr(reference, "sample", None)):
+        raise TypeError(
+            f"`reference` must have a `sample(key)` method, got {type(reference).__name__}. "
+            "Use `jaxrer.Gaussian` or `jaxrer.UniformBall`, or write your own."
+        )
+    if all(isinstance(x, Array | np.ndarray | float) for x in jax.tree.leaves(reference)):
+        return Partial(_model_at, reference, key)
+    # Any other object may have changed since the last call, so it is traced anew.
+    return Partial(partial(_model_at, reference), key)
+
+
+def _model_at(reference: Reference, key: Array, index: Array) -> Any:
+    return reference.sample(jax.random.fold_in(key, index))
+
+
+@partial(jax.jit, static_argnums=1)
+def _draw(model_at: Partial, num_samples: int) -> Any:
+    return jax.vmap(model_at)(jnp.arange(num_samples, dtype=jnp.uint32))
+
+
+def _standard_normal(key: Array, model: Any) -> Any:
+    leaves, structure = jax.tree.flatten(model)
+    keys = [key] if len(leaves) == 1 else jax.random.split(key, len(leaves))
+    return structure.unflatten(
+        jax.random.normal(key, jnp.shape(leaf), _float_dtype(leaf))
+        for key, leaf in zip(keys, leaves, strict=True)
+    )
+
+
+def _check_is_one_model(model: Any, like: Any) -> None:
+    if _shapes(model) != _shapes(like):
+        raise ValueError(
+            f"`model` has the shapes {_shapes(model)}, but the reference's models have "
+            f"{_shapes(like)}. For a set of models, use `jax.vmap(reference.log_prob)`."
+        )
+
+
+def _float_dtype(leaf: ArrayLike) -> np.dtype:
+    return jnp.result_type(leaf, float)
+
+
+def _shapes(tree: Any) -> Any:
+    return jax.tree.map(jnp.shape, tree)
+
+
+def _total(tree: Any) -> Array:
+    return jnp.asarray(sum(map(jnp.sum, jax.tree.leaves(tree))))
+
+
+def _norm(tree: Any) -> Array:
+    def square(leaf: ArrayLike) -> Array:
+        return jnp.square(jnp.asarray(leaf, jnp.promote_types(_float_dtype(leaf), jnp.float32)))
+
+    return jnp.sqrt(_total(jax.tree.map(square, tree)))

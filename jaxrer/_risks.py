@@ -1,0 +1,208 @@
+"""The empirical risk of many models, in blocks that fit the cache, forward and backward."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend import core
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.tree_util import Partial
+
+from jaxrer._inputs import positive_int
+from jaxrer._references import Reference, model_by_index
+
+Loss = Callable[[Any, Any], Array]
+
+# The numbers that one block may compute, counting every intermediate of the loss.
+_CPU_BUDGET, _ACCELERATOR_BUDGET = 2**22, 2**28
+# Fewer examples than this would leave a large model's matrix products bound by memory traffic.
+_ENOUGH_EXAMPLES = 256
+
+
+def empirical_risk(
+    loss: Loss,
+    models: Any,
+    data: Any,
+    *,
+    model_block: int | None = None,
+    example_block: int | None = None,
+) -> Array:
+    """The mean loss of each model over the data. The losses of all pairs never exist at once.
+
+    Args:
+        loss: A pure function `loss(model, example)` that returns a scalar. It is compiled once
+            for each function object, so define it once.
+        models: A pytree with a leading axis of models.
+        data: A pytree of NumPy or JAX arrays with a leading axis of examples.
+        model_block, example_block: How many of each to evaluate together on a device. By default
+            they follow from the size of the loss's intermediates.
+
+    Example:
+        >>> loss = lambda model, example: (model - example) ** 2
+        >>> print(jaxrer.empirical_risk(loss, jnp.array([0.0, 2.0]), jnp.array([1.0, 3.0])))
+        [5. 1.]
+    """
+    _leading_size("models", models)
+    return _risks(
+        loss, Partial(_identity), models, data, *_checked(data, model_block, example_block)
+    )
+
+
+def sample_risks(
+    key: Array,
+    loss: Loss,
+    reference: Reference,
+    data: Any,
+    *,
+    num_samples: int,
+    model_block: int | None = None,
+    example_block: int | None = None,
+    out_sharding: NamedSharding | PartitionSpec | None = None,
+) -> Array:
+    """The empirical risks of the models of `draw(key, reference, num_samples=num_samples)`.
+
+    Each block of models is drawn when it is needed, in the backward pass too. Gradients reach the
+    reference's parameters.
+
+    Args:
+        key, reference, num_samples: As for `draw`.
+        loss, data, model_block, example_block: As for `empirical_risk`.
+        out_sharding: How to spread the models, and so the work and the result, over devices.
+
+    Example:
+        >>> loss = lambda model, example: (model - example) ** 2
+        >>> reference, data = jaxrer.Gaussian(0.0, 1.0), jnp.array([1.0, 3.0])
+        >>> jaxrer.sample_risks(jax.random.key(0), loss, reference, data, num_samples=100).shape
+        (100,)
+    """
+    indices = jnp.arange(positive_int("num_samples", num_samples), dtype=jnp.uint32)
+    if out_sharding is not None:
+        indices = jax.device_put(indices, out_sharding)
+    blocks = _checked(data, model_block, example_block)
+    return _risks(loss, model_by_index(key, reference), indices, data, *blocks)
+
+
+@partial(jax.jit, static_argnums=(0, 4, 5))
+def _risks(
+    loss: Loss,
+    model_of: Partial,
+    items: Any,
+    data: Any,
+    model_block: int | None,
+    example_block: int | None,
+) -> Array:
+    """The risk of `model_of(item)` for each item."""
+    num_examples = _leading_size("data", data)
+    items, data = _by_shard(items), _by_shard(data)
+    model_block, example_block = _block_sizes(
+        loss, model_of, items, data, model_block, example_block
+    )
+    full_blocks, remainder = jax.vmap(partial(_split, size=example_block))(data)
+
+    def total_loss(model: Any, examples: Any) -> Array:
+        losses = jax.vmap(loss, (None, 0))(model, examples)
+        return jnp.sum(losses.astype(jnp.promote_types(losses.dtype, jnp.float32)))
+
+    def total_on_shard(model: Any, full_blocks: Any, remainder: Any) -> Array:
+        total = total_loss(model, remainder)
+        if full_blocks is not None:
+            total += lax.map(jax.checkpoint(partial(total_loss, model)), full_blocks).sum()
+        return total
+
+    @jax.checkpoint
+    def risk(item: Any) -> Array:
+        totals = jax.vmap(partial(total_on_shard, model_of(item)))(full_blocks, remainder)
+        return totals.sum() / num_examples
+
+    return jax.vmap(lambda shard: lax.map(risk, shard, batch_size=model_block))(items).reshape(-1)
+
+
+def _by_shard(tree: Any) -> Any:
+    """Adds a leading axis over devices, so that blocks are cut within a shard and none moves."""
+    leaves = jax.tree.leaves(tree)
+    meshes = [jax.typeof(leaf).sharding.mesh for leaf in leaves]
+    devices = max(
+        math.prod(size for name, size in mesh.shape.items() if name not in mesh.manual_axes)
+        for mesh in meshes
+    )
+    shards = math.gcd(devices, len(leaves[0]))
+    return jax.tree.map(lambda x: x.reshape(shards, len(x) // shards, *x.shape[1:]), tree)
+
+
+def _split(data: Any, size: int) -> tuple[Any, Any]:
+    """Stacked blocks of `size` examples, or None, and a last block that is not empty."""
+    count = (_leading_size("data", data) - 1) // size
+    blocks = jax.tree.map(lambda x: x[: count * size].reshape(count, size, *x.shape[1:]), data)
+    return blocks if count else None, jax.tree.map(lambda x: x[count * size :], data)
+
+
+def _block_sizes(
+    loss: Loss,
+    model_of: Partial,
+    items: Any,
+    data: Any,
+    model_block: int | None,
+    example_block: int | None,
+) -> tuple[int, int]:
+    def abstract(tree: Any, *leading: int) -> Any:
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(leading + x.shape[2:], x.dtype), tree)
+
+    model = jax.eval_shape(model_of, abstract(items))
+    result = jax.eval_shape(loss, model, abstract(data))
+    if getattr(result, "shape", None) != ():
+        raise ValueError(
+            "`loss(model, example)` must return a scalar for one model and one example, got the "
+            f"shape {jax.tree.map(jnp.shape, result)}. Sum or average within the loss."
+        )
+
+    def numbers(examples: int) -> int:
+        batched = jax.make_jaxpr(jax.vmap(loss, (None, 0)))(model, abstract(data, examples))
+        return _numbers_computed(batched.jaxpr)
+
+    per_pair = max(numbers(3) - numbers(2), 1)
+    per_model = numbers(2) - 2 * per_pair + sum(leaf.size for leaf in jax.tree.leaves(model))
+    num_models, num_examples = (jax.tree.leaves(tree)[0].shape[1] for tree in (items, data))
+    budget = _CPU_BUDGET if jax.default_backend() == "cpu" else _ACCELERATOR_BUDGET
+
+    if example_block is None:
+        pairs = budget // per_pair
+        wanted = max(pairs // min(model_block or 64, num_models), min(_ENOUGH_EXAMPLES, 8 * pairs))
+        example_block = _power_of_two_within(wanted)
+    example_block = min(example_block, num_examples)
+    if model_block is None:
+        model_block = _power_of_two_within(budget // (per_model + example_block * per_pair))
+    return min(model_block, num_models), example_block
+
+
+def _numbers_computed(jaxpr: core.Jaxpr) -> int:
+    outputs = (variable.aval for equation in jaxpr.eqns for variable in equation.outvars)
+    nested = sum(map(_numbers_computed, core.subjaxprs(jaxpr)))
+    return nested + sum(getattr(output, "size", 0) for output in outputs)
+
+
+def _power_of_two_within(limit: int) -> int:
+    return 1 << max(limit, 1).bit_length() - 1
+
+
+def _identity(model: Any) -> Any:
+    return model
+
+
+def _checked(data: Any, model_block: Any, example_block: Any) -> tuple[int | None, ...]:
+    _leading_size("data", data)
+    blocks = {"model_block": model_block, "example_block": example_block}
+    return tuple(None if n is None else positive_int(name, n) for name, n in blocks.items())
+
+
+def _leading_size(name: str, tree: Any) -> int:
+    sizes = {jnp.shape(leaf)[:1] for leaf in jax.tree.leaves(tree)}
+    if len(sizes) != 1 or sizes & {(), (0,)}:
+        raise ValueError(
+            f"The arrays of `{name}` must share a leading axis that is not empty, got the shapes "
+            f"{jax.tree.map(jnp.shape, tree)!s:.200}. Stack them along the first axis."
+        )
+    return sizes.pop()[0]

@@ -1,0 +1,41 @@
+"""Blocked passes: right at every size, small in memory, and portable."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxrer import _passes
+
+
+@pytest.mark.parametrize("size", [1, 15, 16, 21, 100, 1001, 8191, 8193, 2**17 + 1, 777_777])
+def test_every_element_is_counted_once(size):
+    values = np.float32(np.random.default_rng(size).integers(1, 10, (2, size, 2)))
+
+    @jax.jit
+    def sums(values):
+        return _passes.reduce(_passes.SUM, lambda x: [x, 2 * x], _passes.Cost.LOW, values, -2, None)
+
+    total = values.sum(1, keepdims=True, dtype=float)
+    np.testing.assert_array_equal(sums(values), [total, 2 * total])
+
+
+@pytest.mark.parametrize("option", [None, "where", "log_q", "favor"])
+def test_the_objective_of_a_large_sample_needs_no_large_temporary(solver, option):
+    risks = jax.ShapeDtypeStruct((2**24,), jnp.float32)
+    arrays = {"where": {"where": risks.update(dtype=bool)}, "log_q": {"log_q": risks}}
+    favor = "high" if option == "favor" else "low"
+    objective = jax.jit(lambda risks, more: solver(risks, 1.0, favor=favor, **more).objective)
+    compiled = objective.lower(risks, arrays.get(option, {})).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 1.1e6
+
+
+def test_values_and_gradients_lower_for_cuda(solver):
+    def loss(risks, lam, log_q):
+        solution = solver(risks, lam, log_q=log_q)
+        return solution.objective + solution.ess
+
+    risks = jax.ShapeDtypeStruct((2**20,), jnp.float32)
+    step = jax.jit(jax.value_and_grad(loss, (0, 1, 2)))
+    exported = jax.export.export(step, platforms=["cuda"])(risks, 1.0, risks)
+    assert "dynamic_slice" not in exported.mlir_module()
