@@ -18,7 +18,7 @@ ROUGH, FINE = 1e-3, 1e-5
 
 
 class Shifted(NamedTuple):
-    """L − min L, with +inf for removed models, and q, which is a scalar for each row if it can be."""
+    """L − min L, with +inf for removed models, and q: one number for each row if possible."""
 
     min_risk: Any
     excess: Any

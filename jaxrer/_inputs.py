@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxrer._devices import sharded_like
 from jaxrer._problem import lam_range
 from jaxrer._sample import Sample
 
@@ -52,40 +53,63 @@ def as_sample(
         log_q = real_array("log_q", log_q)
         if log_q.dtype == bool:
             raise TypeError("`log_q` must hold log masses, got booleans. Pass a mask as `where`.")
-        log_q = _per_model("log_q", _on_device(log_q), risks.shape, axis)
+        log_q = sharded_like(risks, _per_model("log_q", _on_device(log_q), risks.shape, axis))
     if where is not None:
         where = real_array("where", where)
         if where.dtype != bool:
             raise TypeError(
                 f"`where` must be boolean, got dtype {where.dtype}. Pass weights as `log_q`."
             )
-        where = _per_model("where", _on_device(where), risks.shape, axis)
+        where = sharded_like(risks, _per_model("where", _on_device(where), risks.shape, axis))
     return Sample(risks, log_q, where, axis, axis_name, sign=1 if favor == "low" else -1)
 
 
 def per_row(name: str, value: Any, sample: Sample, remedy: str = "") -> Any:
-    """Checks that a value is a scalar, or has the batch's rank and broadcasts to its shape."""
-    value, batch = real_array(name, value), sample.batch_shape
+    value = real_array(name, value)
+    check_per_row(name, value, sample.batch_shape, remedy)
+    # One dtype for all host values, so that none of them compiles anew.
+    return value if isinstance(value, Array) else value.astype(np.float64)
+
+
+def check_per_row(name: str, value: Any, batch: tuple[int, ...], remedy: str = "") -> None:
     if value.ndim and not broadcasts(value.shape, batch):
         allowed = f" or have the rank of the batch shape {batch} and broadcast to it"
         raise ValueError(
             f"`{name}` must be a scalar{allowed if batch else ' for one sample'}, "
             f"got shape {value.shape}.{remedy}"
         )
-    return value if isinstance(value, Array) else value.astype(np.float64)
 
 
 def as_lam(lam: Any, sample: Sample) -> Any:
     lam = per_row("lam", lam, sample, " For many values of λ, use `jaxrer.path` or `jax.vmap`.")
+    check_lam(lam, sample.dtype)
+    return lam
+
+
+def check_lam(lam: Any, dtype: np.dtype) -> None:
     if isinstance(lam, np.ndarray):
-        lowest, highest = lam_range(sample.dtype)
-        invalid = lam[~((lam >= lowest) & (lam <= highest))]
+        lowest, highest = lam_range(dtype)
+        invalid = lam[~((lam >= np.float64(lowest)) & (lam <= np.float64(highest)))]
         if invalid.size:
             raise ValueError(
                 f"`lam` must be finite and positive, got {invalid[0]}. "
-                f"For {sample.dtype} risks, choose it between {lowest:.2g} and {highest:.2g}."
+                f"For {dtype} risks, choose it between {lowest:.2g} and {highest:.2g}."
             )
-    return lam
+
+
+def split_options(options: dict[str, Any]) -> tuple[tuple[tuple[str, Any], ...], dict[str, Any]]:
+    """A solver's options, as those that `jit` must take as static and those that are arrays."""
+    static = tuple((k, v) for k, v in options.items() if k in ("favor", "axis", "axis_name"))
+    arrays = {k: v for k, v in options.items() if k not in dict(static) and v is not None}
+    return static, {name: real_array(name, value) for name, value in arrays.items()}
+
+
+def sample_of(risks: Any, options: dict[str, Any]) -> Sample:
+    """The sample that a solver would make of these risks and options."""
+    get = options.get
+    return as_sample(
+        risks, get("log_q"), get("where"), get("favor", "low"), get("axis", -1), get("axis_name")
+    )
 
 
 def broadcasts(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:

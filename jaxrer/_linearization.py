@@ -86,7 +86,7 @@ class Linearization:
 
     @cached_property
     def scaled_risks(self) -> Array:
-        return self.centred(self.risks, self.problem.outside_risk) / self.unit
+        return self._scaled(self.centred(self.risks, self.problem.outside_risk))
 
     @cached_property
     def uptake(self) -> Array:
@@ -100,15 +100,15 @@ class Linearization:
 
     @property
     def moves_risks(self) -> bool:
-        return _moves(self._tangent.sample.risks)
+        return moves(self._tangent.sample.risks)
 
     @property
     def moves_log_q(self) -> bool:
-        return _moves(self._tangent.sample.log_q)
+        return moves(self._tangent.sample.log_q)
 
     @property
     def moves_lam(self) -> bool:
-        return _moves(self._tangent.lam)
+        return moves(self._tangent.lam)
 
     @cached_property
     def d_risks(self) -> Array:
@@ -135,11 +135,16 @@ class Linearization:
 
     @cached_property
     def d_scaled_risks(self) -> Array:
-        return self.centred(self.d_risks, self.d_outside_risk) / self.unit
+        return self._scaled(self.centred(self.d_risks, self.d_outside_risk))
+
+    def _scaled(self, risks: Array) -> Array:
+        """Risks in the unit λ. In the limit λ → 0 the weights no longer follow them."""
+        limit = self.problem.limit
+        return (risks if limit is None else jnp.where(limit < 0, 0, risks)) / self.unit
 
     def _or_zero(self, tangent: Any) -> Array:
         dtype = self.sample.dtype
-        return tangent.astype(dtype) if _moves(tangent) else jnp.zeros((), dtype)
+        return tangent.astype(dtype) if moves(tangent) else jnp.zeros((), dtype)
 
     # The response.
 
@@ -185,7 +190,8 @@ class Linearization:
         return self.unit * self.sum(self.d_p * self.scaled_risks)
 
 
-def _moves(tangent: Any) -> bool:
+def moves(tangent: Any) -> bool:
+    """Whether a tangent in a rule with symbolic zeros can be anything but zero."""
     return tangent is not None and not isinstance(tangent, SymbolicZero)
 
 

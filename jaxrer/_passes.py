@@ -17,6 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxrer._devices import num_devices
+
 # Large enough to share between threads; small enough to keep the folded sums in the cache.
 _BLOCK = 2**17
 # A running sum this short is accurate, and faster than another kernel.
@@ -74,22 +76,12 @@ def reduce(
         return _reduce_each(reduction, _evaluate(terms, arrays), axis)
 
     # Slicing a sharded axis would gather it.
-    if cost is Cost.BRANCH_FREE or is_sharded(arrays):
+    if cost is Cost.BRANCH_FREE or num_devices(arrays) > 1:
         results = whole(arrays)
     else:
         in_blocks = partial(_in_blocks, reduction, terms, cost.value, axis)
         results = lax.platform_dependent(arrays, cpu=in_blocks, default=whole)
     return results if axis_name is None else reduction.across(results, axis_name)
-
-
-def is_sharded(arrays: Any) -> bool:
-    """Whether the compiler may have spread any of the arrays over several devices."""
-    meshes = (jax.typeof(array).sharding.mesh for array in jax.tree.leaves(arrays))
-    return any(
-        size > 1 and name not in mesh.manual_axes
-        for mesh in meshes
-        for name, size in mesh.shape.items()
-    )
 
 
 def _in_blocks(
@@ -147,7 +139,9 @@ def _fold(
 
 
 def _evaluate(terms: Terms, arrays: Any) -> list[Array]:
-    return jnp.broadcast_arrays(jax.tree.leaves(arrays)[0], *terms(arrays))[1:]
+    """The terms in the block's shape. Under `shard_map` a constant must vary like the block too."""
+    block = jax.tree.leaves(arrays)[0]
+    return [jnp.zeros_like(block, term.dtype) + term for term in terms(arrays)]
 
 
 def _reduce_together(reduction: Reduction, values: list[Array], axis: int) -> list[Array]:

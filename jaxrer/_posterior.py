@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxrer._devices import replicated
 from jaxrer._inputs import along_axis, broadcasts
 from jaxrer._sample import Sample
 
@@ -38,7 +39,7 @@ def _aligned(values: Array, shape: tuple[int, ...], axis: int) -> Array:
 @partial(jax.jit, static_argnames=("num_samples", "axis", "axis_name"))
 def draw_indices(key: Array, weights: Array, num_samples: int, axis: int, axis_name: Any) -> Array:
     """Indices drawn in proportion to the weights, which replace them along the sample axis."""
-    weights = jnp.moveaxis(weights, axis, -1)
+    weights = jnp.moveaxis(replicated(weights), axis, -1)
     if axis_name is None:
         return jnp.moveaxis(_descend(key, weights, num_samples), -1, axis)
     # All devices agree on who serves each draw, since they share the key.

@@ -44,6 +44,8 @@ class Problem:
 
     Only `sample`, `lam` and `outside_risk` carry derivatives. `min_risk` and `outside_risk` are
     signed so that lower is better, and `status` tells what is wrong before any solving.
+
+    `limit` is -1 where `lam` stands in for λ → 0, +1 where it does for λ → ∞, and otherwise 0.
     """
 
     sample: Sample
@@ -53,12 +55,15 @@ class Problem:
     max_log_q: Array
     total_mass: Array
     status: Array
+    limit: Array | None = None
 
     def models(self, block: Sample | None = None) -> Models:
         """The models of a block of the sample, or else all of them."""
         block = self.sample if block is None else block
         difference = block.risks.astype(block.dtype) - block.signed(self.min_risk)
         excess = block.masked(difference * (block.sign / self.lam), 0.0)
+        if self.limit is not None:
+            excess = jnp.where((self.limit < 0) & (excess > 0), jnp.inf, excess)
         if block.log_q is None:
             return Models(excess, block.masked(jnp.ones((), block.dtype), 0.0), block.kept_log_q())
         log_mass = block.kept_log_q() - self.max_log_q
@@ -118,4 +123,6 @@ def pose(sample: Sample, lam: Array, outside_risk: Array | None) -> Problem:
     if sample.is_uniform:
         return problem
     (total_mass,) = lax.stop_gradient(problem).sums(lambda models: [models.mass], Cost.LOW)
+    if sample.is_split:  # Makes the solver wait for the sum.
+        problem = dataclasses.replace(problem, status=jnp.where(total_mass < 0, -1, problem.status))
     return dataclasses.replace(problem, total_mass=total_mass)

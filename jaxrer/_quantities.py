@@ -151,7 +151,13 @@ def best_log_ratio(solved: Solved) -> Array:
 
 
 def lam(solved: Solved) -> Array:
-    return solved.problem.lam
+    limit, value = solved.problem.limit, solved.problem.lam
+    return value if limit is None else jnp.select([limit < 0, limit > 0], [0, jnp.inf], value)
+
+
+@with_tangent(lambda at: at.d_risk_at_fixed_p + outside_mass(at.solved) * at.d_outside_risk)
+def _risk_at_zero_lam(solved: Solved) -> Array:
+    return expected_risk(solved)
 
 
 def weights(solved: Solved) -> Array:
@@ -190,6 +196,8 @@ PER_MODEL: tuple[Quantity, ...] = (weights, log_weights, log_risk)
 def report(quantity: Quantity, solved: Solved) -> Array:
     """A quantity as the caller sees it."""
     value, sample = quantity(solved), solved.problem.sample
+    if solved.problem.limit is not None and quantity in (objective, expected_risk):
+        value = jnp.where(solved.problem.limit < 0, _risk_at_zero_lam(solved), value)
     if quantity in (objective, expected_risk, min_risk):
         value = sample.signed(value)
     status = solved.status(of_objective=quantity is objective)

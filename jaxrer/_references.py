@@ -161,9 +161,10 @@ def _draw(model_at: Partial, num_samples: int) -> Any:
 def _standard_normal(key: Array, model: Any) -> Any:
     leaves, structure = jax.tree.flatten(model)
     keys = [key] if len(leaves) == 1 else jax.random.split(key, len(leaves))
-    return structure.unflatten(
-        jax.random.normal(key, jnp.shape(leaf), _float_dtype(leaf))
-        for key, leaf in zip(keys, leaves, strict=True)
+    return jax.tree.map(
+        lambda leaf, key: jax.random.normal(key, jnp.shape(leaf), _float_dtype(leaf)),
+        model,
+        jax.tree.unflatten(structure, keys),
     )
 
 

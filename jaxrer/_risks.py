@@ -1,6 +1,5 @@
 """The empirical risk of many models, in blocks that fit the cache, forward and backward."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -8,19 +7,25 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.extend import core
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.tree_util import Partial
 
+from jaxrer._devices import by_shard
 from jaxrer._inputs import positive_int
+from jaxrer._linearization import moves
 from jaxrer._references import Reference, model_by_index
 
 Loss = Callable[[Any, Any], Array]
 
 # The numbers that one block may compute, counting every intermediate of the loss.
 _CPU_BUDGET, _ACCELERATOR_BUDGET = 2**22, 2**28
+# A short loss fuses no better than a longer one, so its blocks must be no larger.
+_LEAST_PER_PAIR = 30
 # Fewer examples than this would leave a large model's matrix products bound by memory traffic.
 _ENOUGH_EXAMPLES = 256
+_KEEP_GRADIENTS = jax.checkpoint_policies.save_only_these_names("model_gradient")
 
 
 def empirical_risk(
@@ -47,9 +52,7 @@ def empirical_risk(
         [5. 1.]
     """
     _leading_size("models", models)
-    return _risks(
-        loss, Partial(_identity), models, data, *_checked(data, model_block, example_block)
-    )
+    return _risks(loss, None, models, data, *_checked(data, model_block, example_block))
 
 
 def sample_risks(
@@ -89,15 +92,15 @@ def sample_risks(
 @partial(jax.jit, static_argnums=(0, 4, 5))
 def _risks(
     loss: Loss,
-    model_of: Partial,
+    model_of: Partial | None,
     items: Any,
     data: Any,
     model_block: int | None,
     example_block: int | None,
 ) -> Array:
-    """The risk of `model_of(item)` for each item."""
+    """The risk of each item, which is a model, or else what `model_of` makes one from."""
     num_examples = _leading_size("data", data)
-    items, data = _by_shard(items), _by_shard(data)
+    items, data = by_shard(items), by_shard(data)
     model_block, example_block = _block_sizes(
         loss, model_of, items, data, model_block, example_block
     )
@@ -113,24 +116,48 @@ def _risks(
             total += lax.map(jax.checkpoint(partial(total_loss, model)), full_blocks).sum()
         return total
 
-    @jax.checkpoint
-    def risk(item: Any) -> Array:
-        totals = jax.vmap(partial(total_on_shard, model_of(item)))(full_blocks, remainder)
+    def risk_of_model(model: Any) -> Array:
+        totals = jax.vmap(partial(total_on_shard, model))(full_blocks, remainder)
         return totals.sum() / num_examples
+
+    # The backward pass keeps a given model's gradient, but draws a generated one again.
+    @partial(jax.checkpoint, policy=_KEEP_GRADIENTS)
+    def risk(item: Any) -> Array:
+        if model_of is None:
+            return _with_early_gradient(risk_of_model, item)
+        return risk_of_model(model_of(item))
 
     return jax.vmap(lambda shard: lax.map(risk, shard, batch_size=model_block))(items).reshape(-1)
 
 
-def _by_shard(tree: Any) -> Any:
-    """Adds a leading axis over devices, so that blocks are cut within a shard and none moves."""
-    leaves = jax.tree.leaves(tree)
-    meshes = [jax.typeof(leaf).sharding.mesh for leaf in leaves]
-    devices = max(
-        math.prod(size for name, size in mesh.shape.items() if name not in mesh.manual_axes)
-        for mesh in meshes
-    )
-    shards = math.gcd(devices, len(leaves[0]))
-    return jax.tree.map(lambda x: x.reshape(shards, len(x) // shards, *x.shape[1:]), tree)
+def _with_early_gradient(risk: Callable[[Any], Array], model: Any) -> Array:
+    """`risk(model)`, whose gradient is taken along with it. That saves a second forward pass."""
+    closed_risk, captured = jax.closure_convert(risk, model)
+
+    @jax.custom_jvp
+    def evaluate(model: Any, captured: Any) -> Array:
+        return closed_risk(model, *captured)
+
+    def jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
+        leaves, structure = jax.tree.flatten(primals)
+        moving = {i: t for i, t in enumerate(jax.tree.leaves(tangents)) if moves(t)}
+
+        def of_moving(moved: dict[int, Array]) -> Array:
+            model, captured = jax.tree.unflatten(
+                structure, (dict(enumerate(leaves)) | moved).values()
+            )
+            return closed_risk(model, *captured)
+
+        point = {i: leaves[i] for i in moving}
+        # A gradient in the data for every model would be far too large to keep.
+        if any(map(moves, tangents[1])):
+            return jax.jvp(of_moving, (point,), (moving,))
+        value, gradient = jax.value_and_grad(of_moving)(point)
+        terms = (checkpoint_name(gradient[i], "model_gradient") * moving[i] for i in moving)
+        return value, jnp.asarray(sum(term.real.astype(value.dtype).sum() for term in terms))
+
+    evaluate.defjvp(jvp, symbolic_zeros=True)
+    return evaluate(model, captured)
 
 
 def _split(data: Any, size: int) -> tuple[Any, Any]:
@@ -142,7 +169,7 @@ def _split(data: Any, size: int) -> tuple[Any, Any]:
 
 def _block_sizes(
     loss: Loss,
-    model_of: Partial,
+    model_of: Partial | None,
     items: Any,
     data: Any,
     model_block: int | None,
@@ -151,7 +178,7 @@ def _block_sizes(
     def abstract(tree: Any, *leading: int) -> Any:
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct(leading + x.shape[2:], x.dtype), tree)
 
-    model = jax.eval_shape(model_of, abstract(items))
+    model = abstract(items) if model_of is None else jax.eval_shape(model_of, abstract(items))
     result = jax.eval_shape(loss, model, abstract(data))
     if getattr(result, "shape", None) != ():
         raise ValueError(
@@ -163,8 +190,9 @@ def _block_sizes(
         batched = jax.make_jaxpr(jax.vmap(loss, (None, 0)))(model, abstract(data, examples))
         return _numbers_computed(batched.jaxpr)
 
-    per_pair = max(numbers(3) - numbers(2), 1)
-    per_model = numbers(2) - 2 * per_pair + sum(leaf.size for leaf in jax.tree.leaves(model))
+    growth = numbers(3) - numbers(2)
+    per_model = numbers(2) - 2 * growth + sum(leaf.size for leaf in jax.tree.leaves(model))
+    per_pair = max(growth, _LEAST_PER_PAIR)
     num_models, num_examples = (jax.tree.leaves(tree)[0].shape[1] for tree in (items, data))
     budget = _CPU_BUDGET if jax.default_backend() == "cpu" else _ACCELERATOR_BUDGET
 
@@ -186,10 +214,6 @@ def _numbers_computed(jaxpr: core.Jaxpr) -> int:
 
 def _power_of_two_within(limit: int) -> int:
     return 1 << max(limit, 1).bit_length() - 1
-
-
-def _identity(model: Any) -> Any:
-    return model
 
 
 def _checked(data: Any, model_block: Any, example_block: Any) -> tuple[int | None, ...]:

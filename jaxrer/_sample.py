@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxrer import _passes
+from jaxrer._devices import num_devices, sharded_like
 from jaxrer._passes import Cost
 
 
@@ -54,6 +55,15 @@ class Sample:
     def is_uniform(self) -> bool:
         return self.log_q is None and self.where is None
 
+    @property
+    def is_split(self) -> bool:
+        """Whether a pass may end in a collective.
+
+        Each must then depend on the one before. XLA's CPU back end runs a loop beside unrelated
+        work, and can deadlock when devices reach two collectives in different orders.
+        """
+        return self.axis_name is not None or num_devices(self) > 1
+
     def signed(self, risks: Array) -> Array:
         """Converts between the caller's risks and ours, of which the lowest is always best."""
         return risks.astype(self.dtype) if self.sign > 0 else -risks.astype(self.dtype)
@@ -92,6 +102,14 @@ class Sample:
         best, *others = map(self.signed, self.reduce(reduction, terms, Cost.BRANCH_FREE))
         return best, -others[0] if others else jnp.zeros_like(best)
 
+    def has_nan_risk(self) -> Array:
+        """Found through a sum, which passes NaN on. Magnitudes cannot cancel to inf − inf."""
+
+        def terms(block: Sample) -> list[Array]:
+            return [jnp.abs(block.masked(block.risks.astype(self.dtype), 0.0))]
+
+        return jnp.isnan(self.reduce(_passes.SUM, terms, Cost.BRANCH_FREE)[0])
+
     def sum(self, values: Array) -> Array:
         """Sums a whole array over the sample, differentiably."""
         total = jnp.sum(values, axis=self.axis, keepdims=True)
@@ -101,7 +119,8 @@ class Sample:
         """A mask that is true for exactly one model of each row: the one that scores highest."""
         scores = lax.stop_gradient(scores)
         index = jnp.argmax(scores, axis=self.axis, keepdims=True)
-        marks = lax.broadcasted_iota(index.dtype, scores.shape, scores.ndim + self.axis) == index
+        positions = lax.broadcasted_iota(index.dtype, scores.shape, scores.ndim + self.axis)
+        marks = sharded_like(scores, positions) == index
         if self.axis_name is None:
             return marks
         largest = jnp.max(scores, axis=self.axis, keepdims=True)

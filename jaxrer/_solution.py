@@ -117,12 +117,7 @@ class Solution:
 
     def check(self) -> Self:
         """Returns the solution, or raises a `ValueError` that says why a row failed."""
-        status = self.status
-        if isinstance(status, jax.core.Tracer):
-            raise TypeError(
-                "`check` needs concrete values. Return the solution first, or use `ok`."
-            )
-        raise_on_failure(status)
+        raise_on_failure(self.status)
         return self
 
     def density_ratio(self, risks: ArrayLike) -> Array:
@@ -132,7 +127,11 @@ class Solution:
             risks: Any array if there is no batch. For a batch: a scalar, a 1-D array that all
                 rows share, or an array like the solved risks with any length along `axis`.
         """
-        return _density_ratio(self, _inputs.real_array("risks", risks))
+        return jnp.exp(self.log_density_ratio(risks))
+
+    def log_density_ratio(self, risks: ArrayLike) -> Array:
+        """The logarithm of `density_ratio`, finite also where that overflows."""
+        return _log_density_ratio(self, _inputs.real_array("risks", risks))
 
     def expect(self, values: Any, *, outside_value: Any = None) -> Any:
         """E_P[values], for an array or for each leaf of a pytree, such as a set of models.
@@ -180,6 +179,9 @@ class Solution:
         return self._stored[quantity.__name__] if self._stored else _report(quantity, self)
 
 
+Solver = Callable[..., Solution]
+
+
 def solve(
     find_tilt: Callable[[Problem], Tilt], sample: Sample, lam: Array, outside_risk: Array | None
 ) -> Solution:
@@ -192,27 +194,32 @@ def _solve(
     find_tilt: Callable[[Problem], Tilt], sample: Sample, lam: Array, outside_risk: Array | None
 ) -> tuple[Solved, dict[str, Array]]:
     problem = pose(sample, lam, outside_risk)
-    solved = Solved(problem, find_tilt(lax.stop_gradient(problem)))
+    return packed(Solved(problem, find_tilt(lax.stop_gradient(problem))))
+
+
+def packed(solved: Solved) -> tuple[Solved, dict[str, Array]]:
+    """All the fields of a `Solution` but its sample."""
+    sample = solved.problem.sample
     quantities = () if sample.axis_name is None else _quantities.PER_ROW + _quantities.PER_MODEL
     stored = {quantity.__name__: _quantities.report(quantity, solved) for quantity in quantities}
-    return jax.tree.map(lambda x: x.squeeze(sample.axis), _with_sample(solved, None)), stored
+    return jax.tree.map(lambda x: x.squeeze(sample.axis), solved.replace(sample=None)), stored
 
 
-def _with_sample(solved: Solved, sample: Any) -> Solved:
-    return Solved(dataclasses.replace(solved.problem, sample=sample), solved.tilt)
+def unpacked(solution: Solution) -> Solved:
+    rows = jax.tree.map(lambda x: jnp.expand_dims(x, solution._sample.axis), solution._rows)
+    return rows.replace(sample=solution._sample)
 
 
 @partial(jax.jit, static_argnums=0)
 def _report(quantity: Quantity, solution: Solution) -> Array:
-    rows = jax.tree.map(lambda x: jnp.expand_dims(x, solution._sample.axis), solution._rows)
-    return _quantities.report(quantity, _with_sample(rows, solution._sample))
+    return _quantities.report(quantity, unpacked(solution))
 
 
 _status = jax.jit(lambda rows: rows.status())
 
 
 @jax.jit
-def _density_ratio(solution: Solution, risks: Array) -> Array:
+def _log_density_ratio(solution: Solution, risks: Array) -> Array:
     sample = solution._sample
     batch, ndim = sample.batch_shape, sample.risks.ndim
     rows = [solution.min_risk, solution.lam, solution._read(_quantities.best_log_ratio)]
@@ -232,10 +239,10 @@ def _density_ratio(solution: Solution, risks: Array) -> Array:
 
     is_worst = sample.signed(risks) == jnp.inf
     finite = jnp.where(is_worst | is_empty, min_risk, risks.astype(sample.dtype))
-    ratio = solution._rows.tilt.density_ratio(
-        best_log_ratio, sample.signed(finite - min_risk) / lam
-    )
-    return jnp.where(is_empty, jnp.nan, ratio * ~is_worst)
+    # A calibrated λ can be exactly zero.
+    excess = sample.signed(finite - min_risk) / jnp.maximum(lam, jnp.finfo(lam.dtype).tiny)
+    log_ratio = solution._rows.tilt.log_ratio_from_best(best_log_ratio, excess)
+    return jnp.where(is_empty, jnp.nan, log_ratio + jnp.where(is_worst, -jnp.inf, 0))
 
 
 @jax.jit

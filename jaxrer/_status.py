@@ -2,6 +2,7 @@
 
 import enum
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -24,6 +25,7 @@ class Status(enum.IntEnum):
     BAD_OUTSIDE_RISK = 5
     ALL_INFINITE = 6
     NO_CONVERGENCE = 7
+    OUT_OF_REACH = 8
 
 
 _EXPLANATIONS = {
@@ -37,6 +39,9 @@ _EXPLANATIONS = {
     Status.BAD_OUTSIDE_RISK: "`outside_risk` is NaN, or infinite on the favoured side",
     Status.ALL_INFINITE: "every risk is infinite, so no model can take the mass",
     Status.NO_CONVERGENCE: "Newton's method did not converge. Rescale the risks or use float64",
+    Status.OUT_OF_REACH: (
+        "no λ meets the target. Choose one between the values at a very small and a very large λ"
+    ),
 }
 
 
@@ -50,6 +55,8 @@ def first_failure(*checks: tuple[Array, Status | Array]) -> Array:
 
 def raise_on_failure(status: Array) -> None:
     """Raises a `ValueError` with the cause, and the first row, of each kind of failure."""
+    if isinstance(status, jax.core.Tracer):
+        raise TypeError("`check` needs concrete values. Return the result first, or use `ok`.")
     codes = np.asarray(status)
     causes = []
     for code in np.unique(codes[codes != Status.OK]):

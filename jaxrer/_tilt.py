@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 import jax
 from jax import Array
@@ -59,12 +59,15 @@ class Tilt(Protocol):
 
     def log_response(self, log_ratio: Array) -> Array: ...
 
-    def density_ratio(self, best_log_ratio: Array, excess: Array) -> Array:
-        """dP/dQ at any excess, differentiably, given its logarithm at zero excess."""
+    def log_ratio_from_best(self, best_log_ratio: Array, excess: Array) -> Array:
+        """`log_ratio` at any excess, differentiably, given its value at zero excess."""
 
     def objective(self, problem: Problem) -> Array: ...
 
     def normalizer(self, problem: Problem) -> Array: ...
+
+    def normalizer_shift(self, offset: Array, lam: Array) -> Array:
+        """What adding `offset` to every risk adds to the normaliser."""
 
     def expected_risk(self, problem: Problem) -> Array: ...
 
@@ -88,6 +91,10 @@ class Solved:
 
     problem: Problem
     tilt: Tilt
+
+    def replace(self, **changes: Any) -> Solved:
+        """The same tilt with other fields of the problem."""
+        return Solved(dataclasses.replace(self.problem, **changes), self.tilt)
 
     def status(self, *, of_objective: bool = False) -> Array:
         posed = self.problem.status

@@ -110,14 +110,17 @@ class GibbsTilt:
     def log_response(self, log_ratio: Array) -> Array:
         return jnp.zeros_like(log_ratio)
 
-    def density_ratio(self, best_log_ratio: Array, excess: Array) -> Array:
-        return jnp.exp(best_log_ratio - excess)
+    def log_ratio_from_best(self, best_log_ratio: Array, excess: Array) -> Array:
+        return best_log_ratio - excess
 
     def objective(self, problem: Problem) -> Array:
         return problem.min_risk - problem.lam * self.log_z
 
     def normalizer(self, problem: Problem) -> Array:
-        return self.log_z - problem.min_risk / problem.lam
+        return self.log_z + self.normalizer_shift(problem.min_risk, problem.lam)
+
+    def normalizer_shift(self, offset: Array, lam: Array) -> Array:
+        return -offset / lam
 
     def expected_risk(self, problem: Problem) -> Array:
         (excess,) = problem.means(lambda models: [self.weights(models) * models.finite_excess])

@@ -163,7 +163,7 @@ def _newton_step(equation: _Equation, old: _Iterate) -> _Iterate:
 def _is_unfinished(iterate: _Iterate, *, rough: bool) -> Array:
     """The objective is stationary at the root, so its error is at most the residual squared."""
     error = iterate.error**2 if rough else iterate.error
-    return error > _TOLERANCE * jnp.finfo(error.dtype).eps * iterate.slack
+    return error > _TOLERANCE * jnp.finfo(error.dtype).eps * jnp.abs(iterate.slack)
 
 
 def _iterate(problem: Problem, start: _Iterate, least_mass: float, *, rough: bool) -> _Iterate:
@@ -204,31 +204,28 @@ def _status(iterate: _Iterate, *, rough: bool) -> Array:
 def _find_tilt(problem: Problem) -> "ReverseTilt":
     # A lighter best model is solved for as if it had this mass, and corrected by `_lift`.
     least_mass = float(jnp.finfo(problem.lam.dtype).tiny) ** (2 / 3)
-    # Two loops, so that `jit` drops the second when only the objective is used.
-    rough = _iterate(problem, _start(problem), least_mass, rough=True)
-    root = _iterate(problem, rough, least_mass, rough=False)
-
-    gap, slack, outside_mass, rough_slack = root.gap, root.slack, 0 * root.steps, rough.slack
+    start, outside_mass = _start(problem), jnp.zeros_like(problem.lam)
     if problem.outside_risk is not None:
-        outside_gap, outside_slack = _outside_gap(problem, problem.outside_risk)
-        residual = _evaluate(problem, outside_gap, outside_slack, least_mass).residual
-        has_left = (outside_gap > 0) & (residual < 0)
-        gap, slack = (
-            jnp.where(has_left, outside_gap, gap),
-            jnp.where(has_left, outside_slack, slack),
-        )
+        gap, slack = _outside_gap(problem, problem.outside_risk)
+        residual = _evaluate(problem, gap, slack, least_mass).residual
+        # If the sample cannot take all the mass even there, the root lies below and is not needed.
+        has_left = (gap > 0) & (residual < 0)
         outside_mass = jnp.where(has_left, -residual, 0)
-        rough_slack = jnp.minimum(rough_slack, outside_slack)
+        pinned = start._replace(gap=gap, slack=slack, error=jnp.zeros_like(gap))
+        start = _select(has_left, pinned, start)
+
+    # Two loops, so that `jit` drops the second when only the objective is used.
+    is_split = problem.sample.is_split
+    rough = _iterate(problem, start, least_mass, rough=not is_split)
+    root = rough if is_split else _iterate(problem, rough, least_mass, rough=False)
     return ReverseTilt(
-        gap=gap,
-        slack=slack,
-        rough_slack=rough_slack,
-        lift=None
-        if problem.sample.log_q is None
-        else _lift(problem, root.best_mass, gap, least_mass),
-        outside_mass=outside_mass.astype(gap.dtype),
+        gap=root.gap,
+        slack=root.slack,
+        rough_slack=rough.slack,
+        lift=None if problem.sample.log_q is None else _lift(problem, root, least_mass),
+        outside_mass=outside_mass,
         status=_status(root, rough=False),
-        objective_status=_status(rough, rough=True),
+        objective_status=_status(rough, rough=not is_split),
         steps=root.steps,
     )
 
@@ -243,7 +240,7 @@ def _outside_gap(problem: Problem, outside_risk: Array) -> tuple[Array, Array]:
     return (min_risk - outside_risk) / lam, slack / lam
 
 
-def _lift(problem: Problem, best_mass: Array, gap: Array, least_mass: float) -> Array:
+def _lift(problem: Problem, root: _Iterate, least_mass: float) -> Array:
     """log(`gap`/true gap), where the best models' mass and the gap underflow together.
 
     Their weight is the ratio of the two, which raising both to `least_mass` leaves as it was.
@@ -257,6 +254,7 @@ def _lift(problem: Problem, best_mass: Array, gap: Array, least_mass: float) -> 
         (shifted,) = problem.means(lambda models: [jnp.exp(log_best(models) - shift)])
         return jnp.where(is_lifted, math.log(least_mass) - shift - jnp.log(shifted), 0)
 
+    gap, best_mass = root.gap, root.best_mass
     is_lifted = (best_mass <= least_mass) & (best_mass > jnp.finfo(gap.dtype).eps * gap)
     return lax.cond(is_lifted.any(), measure_lift, lambda: jnp.zeros_like(gap))
 
@@ -291,9 +289,12 @@ class ReverseTilt:
     def log_response(self, log_ratio: Array) -> Array:
         return log_ratio
 
-    def density_ratio(self, best_log_ratio: Array, excess: Array) -> Array:
+    def log_ratio_from_best(self, best_log_ratio: Array, excess: Array) -> Array:
         distance = jnp.exp(-best_log_ratio) + excess
-        return jnp.where((distance > 0) | (excess == 0), 1, jnp.nan) / distance
+        underflows = (distance == 0) & (excess == 0)
+        distance = jnp.where(underflows, 1, distance)
+        log_ratio = jnp.where(distance > 0, -1, jnp.nan) * jnp.log(distance)
+        return jnp.where(underflows, best_log_ratio, log_ratio)
 
     def objective(self, problem: Problem) -> Array:
         """min L + λ·(c + E_Q[log(s + x)]), the dual function at the rough root."""
@@ -314,6 +315,9 @@ class ReverseTilt:
         if problem.outside_risk is None:
             return root
         return jnp.where(self.outside_mass > 0, -problem.outside_risk, root)
+
+    def normalizer_shift(self, offset: Array, lam: Array) -> Array:
+        return -offset
 
     def expected_risk(self, problem: Problem) -> Array:
         def terms(models: Models) -> list[Array]:
