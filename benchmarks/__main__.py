@@ -4,7 +4,9 @@ import argparse
 import re
 from pathlib import Path
 
-from benchmarks import report, solvers
+from benchmarks import guarantees, paths, report, solvers, training, trust
+
+SUITES = (solvers, training, paths, guarantees, trust)
 
 
 def main() -> None:
@@ -13,7 +15,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("benchmark-results"), help="output folder")
     args = parser.parse_args()
 
-    available = {name: run for suite in (solvers,) for name, run in suite.benchmarks()}
+    available = {name: run for suite in SUITES for name, run in suite.benchmarks()}
     chosen = [name for name in available if re.search(args.pattern, name)]
     if not chosen:
         parser.error("no row matches. The rows are:\n" + "\n".join(available))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-_ROUNDS, _SECONDS_PER_TURN = 3, 0.05
+_SECONDS_PER_TURN = 0.05
 
 
 class Compiled(NamedTuple):
@@ -25,10 +25,10 @@ def compiled(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Compile
     return Compiled(jitted, seconds, executable.memory_analysis().temp_size_in_bytes)
 
 
-def median_seconds(calls: dict[str, Callable[[], Any]]) -> dict[str, float]:
+def median_seconds(calls: dict[str, Callable[[], Any]], rounds: int = 3) -> dict[str, float]:
     """Each turn starts with an untimed call: whatever follows a peer runs up to twice as slowly."""
     times: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(_ROUNDS):
+    for _ in range(rounds):
         for name, call in calls.items():
             jax.block_until_ready(call())
             deadline = time.perf_counter() + _SECONDS_PER_TURN

@@ -38,6 +38,23 @@ def positive_int(name: str, value: Any) -> int:
     return int(value)
 
 
+def positive_float(name: str, value: Any) -> float:
+    value = real_array(name, value)
+    if value.ndim or not 0 < value < np.inf:
+        raise ValueError(f"`{name}` must be one finite and positive number, got {value}.")
+    return float(value)
+
+
+def leading_size(name: str, tree: Any) -> int:
+    sizes = {jnp.shape(leaf)[:1] for leaf in jax.tree.leaves(tree)}
+    if len(sizes) != 1 or sizes & {(), (0,)}:
+        raise ValueError(
+            f"The arrays of `{name}` must share a leading axis that is not empty, got the shapes "
+            f"{jax.tree.map(jnp.shape, tree)!s:.200}. Stack them along the first axis."
+        )
+    return sizes.pop()[0]
+
+
 def as_sample(
     risks: Any, log_q: Any, where: Any, favor: Favor, axis: int, axis_name: Hashable | None
 ) -> Sample:

@@ -138,19 +138,31 @@ def draw(key: Array, reference: Reference, *, num_samples: int) -> Any:
 
 def model_by_index(key: Array, reference: Reference) -> Partial:
     """The function from i to model i, as a pytree that can be passed to `jit`."""
-    if not callable(getattr(reference, "sample", None)):
+    return Partial(_model_at, bound_to(reference, "sample"), key)
+
+
+def bound_to(reference: Reference, method: str) -> Partial:
+    """A method of the reference, as a pytree that can be passed to `jit`."""
+    if not callable(getattr(reference, method, None)):
         raise TypeError(
-            f"`reference` must have a `sample(key)` method, got {type(reference).__name__}. "
+            f"`reference` must have a `{method}` method, got {type(reference).__name__}. "
             "Use `jaxrer.Gaussian` or `jaxrer.UniformBall`, or write your own."
         )
-    if all(isinstance(x, Array | np.ndarray | float) for x in jax.tree.leaves(reference)):
-        return Partial(_model_at, reference, key)
+    leaves = jax.tree.leaves(reference)
+    if all(isinstance(leaf, Array | np.ndarray | np.floating | float) for leaf in leaves):
+        return Partial(_CALLS[method], reference)
     # Any other object may have changed since the last call, so it is traced anew.
-    return Partial(partial(_model_at, reference), key)
+    return Partial(partial(_CALLS[method], reference))
 
 
-def _model_at(reference: Reference, key: Array, index: Array) -> Any:
-    return reference.sample(jax.random.fold_in(key, index))
+_CALLS = {
+    "sample": lambda reference, key: reference.sample(key),
+    "log_prob": lambda reference, model: reference.log_prob(model),
+}
+
+
+def _model_at(sample: Partial, key: Array, index: Array) -> Any:
+    return sample(jax.random.fold_in(key, index))
 
 
 @partial(jax.jit, static_argnums=1)

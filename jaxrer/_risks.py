@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.tree_util import Partial
 
 from jaxrer._devices import by_shard
-from jaxrer._inputs import positive_int
+from jaxrer._inputs import leading_size, positive_int
 from jaxrer._linearization import moves
 from jaxrer._references import Reference, model_by_index
 
@@ -51,7 +51,7 @@ def empirical_risk(
         >>> print(jaxrer.empirical_risk(loss, jnp.array([0.0, 2.0]), jnp.array([1.0, 3.0])))
         [5. 1.]
     """
-    _leading_size("models", models)
+    leading_size("models", models)
     return _risks(loss, None, models, data, *_checked(data, model_block, example_block))
 
 
@@ -99,7 +99,7 @@ def _risks(
     example_block: int | None,
 ) -> Array:
     """The risk of each item, which is a model, or else what `model_of` makes one from."""
-    num_examples = _leading_size("data", data)
+    num_examples = leading_size("data", data)
     items, data = by_shard(items), by_shard(data)
     model_block, example_block = _block_sizes(
         loss, model_of, items, data, model_block, example_block
@@ -162,7 +162,7 @@ def _with_early_gradient(risk: Callable[[Any], Array], model: Any) -> Array:
 
 def _split(data: Any, size: int) -> tuple[Any, Any]:
     """Stacked blocks of `size` examples, or None, and a last block that is not empty."""
-    count = (_leading_size("data", data) - 1) // size
+    count = (leading_size("data", data) - 1) // size
     blocks = jax.tree.map(lambda x: x[: count * size].reshape(count, size, *x.shape[1:]), data)
     return blocks if count else None, jax.tree.map(lambda x: x[count * size :], data)
 
@@ -217,16 +217,6 @@ def _power_of_two_within(limit: int) -> int:
 
 
 def _checked(data: Any, model_block: Any, example_block: Any) -> tuple[int | None, ...]:
-    _leading_size("data", data)
+    leading_size("data", data)
     blocks = {"model_block": model_block, "example_block": example_block}
     return tuple(None if n is None else positive_int(name, n) for name, n in blocks.items())
-
-
-def _leading_size(name: str, tree: Any) -> int:
-    sizes = {jnp.shape(leaf)[:1] for leaf in jax.tree.leaves(tree)}
-    if len(sizes) != 1 or sizes & {(), (0,)}:
-        raise ValueError(
-            f"The arrays of `{name}` must share a leading axis that is not empty, got the shapes "
-            f"{jax.tree.map(jnp.shape, tree)!s:.200}. Stack them along the first axis."
-        )
-    return sizes.pop()[0]
