@@ -21,7 +21,7 @@ _MANTISSA_BITS = 23
 # exponents of hundreds, which takes narrower bins.
 _EQUAL_BITS, _WEIGHTED_BITS = 6, 9
 # How many values share one running sum. A longer one would lose digits, or overflow its limbs.
-_EQUAL_CHUNK, _WEIGHTED_CHUNK = 2**14, 2**16
+_EQUAL_CHUNK, _WEIGHTED_CHUNK = 2**15, 2**16
 _LIMB = 2.0**15
 
 
@@ -86,19 +86,25 @@ class Bins:
         return Bins(ours + other.sums * _relative(other.log_scale, log_scale)[:, None], log_scale)
 
 
-def usual_occupancy(*, weighted: bool) -> int:
-    """The bins in 32 octaves, which few samples exceed."""
-    return 32 << (_WEIGHTED_BITS if weighted else _EQUAL_BITS)
+def usual_occupancies(*, weighted: bool) -> list[int]:
+    """The bins in 16 octaves, which most samples stay within, and in 32, which few exceed."""
+    return [octaves << (_WEIGHTED_BITS if weighted else _EQUAL_BITS) for octaves in (16, 32)]
 
 
-def count(excess: Array, kept: Array, axis_name: Hashable | None) -> Bins:
-    """The histogram of the kept values of a 1-D array."""
+def count(risks: Array, best_risk: Array, kept: Array | None, axis_name: Hashable | None) -> Bins:
+    """The histogram of the kept values of a 1-D array, or of all."""
 
-    def of_chunk(excess: Array, kept: Array) -> Array:
-        index, offset = _locate(excess, _EQUAL_BITS)
-        return _totals(index, _moments(kept.astype(jnp.float32), offset), _EQUAL_BITS)
+    def of_chunk(risks: Array, kept: Array | None = None) -> Array:
+        index, offset = _locate(excess_over(best_risk, risks), _EQUAL_BITS)
+        masses = jnp.ones_like(offset) if kept is None else kept.astype(jnp.float32)
+        return _totals(index, _moments(masses, offset), _EQUAL_BITS)
 
-    return Bins(_sum_over_chunks(of_chunk, _EQUAL_CHUNK, (excess, kept), axis_name), None)
+    arrays = (risks,) if kept is None else (risks, kept)
+    return Bins(_sum_over_chunks(of_chunk, _EQUAL_CHUNK, arrays, axis_name), None)
+
+
+def excess_over(best_risk: Array, risks: Array) -> Array:
+    return jnp.where(risks == jnp.inf, jnp.inf, risks - best_risk)
 
 
 def weigh(excess: Array, log_mass: Array, axis_name: Hashable | None) -> Bins:
@@ -134,7 +140,7 @@ def _sum_over_chunks(
             # Without the barrier, XLA scatters straight into the total: one long running sum.
             return total + lax.optimization_barrier(of_chunk(*parts)), None
 
-        covered = (len(arrays[0]) - 1) // chunk * chunk
+        covered = len(arrays[0]) // chunk * chunk
         last = of_chunk(*(x[covered:] for x in arrays))
         return lax.scan(add, last, [x[:covered].reshape(-1, chunk) for x in arrays])[0]
 
@@ -167,7 +173,11 @@ def _value_at(index: Array, offset: Array, bits: int) -> Array:
 
 
 def _moments(masses: Array, offset: Array) -> Array:
-    return jnp.stack([masses * offset**power for power in range(4)], -1)
+    """Rows of w·δᵏ. Stacked columns would be written out and then transposed."""
+    rows = masses[:, None]
+    for power in range(3):
+        rows *= jnp.where(jnp.arange(4)[None] > power, offset[:, None], 1)
+    return rows
 
 
 def _totals(index: Array, rows: Array, bits: int) -> Array:

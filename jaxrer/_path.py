@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxrer import _inputs
-from jaxrer._bins import Bins, usual_occupancy
+from jaxrer._bins import Bins, usual_occupancies
 from jaxrer._devices import batch_spec, on_auto_axes
 from jaxrer._linearization import moves
 from jaxrer._solution import Solution, Solver, unpacked
@@ -117,7 +117,7 @@ def _path_of_risks(solver: Solver, static: Any, arrays: dict[str, Any], lam: Arr
         return _sweep_summary(solver, summary, options, lams)
 
     sample = _inputs.sample_of(arrays["risks"], arrays | dict(static))
-    is_small = sample.size <= 2 * usual_occupancy(weighted=sample.log_q is not None)
+    is_small = sample.size <= 2 * usual_occupancies(weighted=sample.log_q is not None)[-1]
     sweep = exact if is_small else _with_exact_derivatives(binned, exact)
     lams, batch = lam.astype(sample.dtype).ravel(), batch_spec(sample.risks, sample.axis)
     return _as_path(on_auto_axes(sweep, batch, arrays, lams), lam.shape)
@@ -164,9 +164,9 @@ def _sweep_summary(solver: Solver, summary: Summary, options: Scalars, lams: Arr
         return for_each_row(sweep_row, len(batch))(summary, options)
 
     # Most bins are empty. Squares of the masses occupy the same ones.
-    capacity = usual_occupancy(weighted=summary.square_bins is not None)
-    fits = (summary.bins.occupied.sum(-1) <= capacity).all()
-    return lax.cond(fits, partial(rows, capacity), partial(rows, None))
+    capacities = usual_occupancies(weighted=summary.square_bins is not None)
+    exceeded = jnp.sum(summary.bins.occupied.sum(-1).max() > jnp.array(capacities))
+    return lax.switch(exceeded, [partial(rows, capacity) for capacity in (*capacities, None)])
 
 
 def _sweep_row(

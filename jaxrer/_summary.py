@@ -159,11 +159,10 @@ def _summarize_row(sample: Sample) -> Summary:
     risks = sample.masked(sample.signed(sample.risks), jnp.inf)
     is_bad = sample.has_nan_risk()[0] | (best_risk == -jnp.inf)
     status = first_failure((max_log_q == jnp.inf, Status.BAD_LOG_Q), (is_bad, Status.BAD_RISK))
-    excess = jnp.where(risks == jnp.inf, jnp.inf, risks - best_risk)
     if sample.log_q is None:
-        kept = sample.masked(jnp.ones_like(risks, bool), False)
-        bins, square_bins = _bins.count(excess, kept, sample.axis_name), None
+        bins, square_bins = _bins.count(risks, best_risk, sample.where, sample.axis_name), None
     else:
+        excess = _bins.excess_over(best_risk, risks)
         bins = _bins.weigh(excess, sample.kept_log_q(), sample.axis_name)
         square_bins = _bins.weigh(excess, 2 * sample.kept_log_q(), sample.axis_name)
     ones = jnp.ones_like(status)
