@@ -1,3 +1,5 @@
+import os
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -5,6 +7,8 @@ import pytest
 import jaxrer
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
+# Spare threads for the virtual devices, which can otherwise deadlock: see docs/scale.md.
+os.environ["PJRT_NPROC"] = "16"
 jax.config.update("jax_num_cpu_devices", 4)
 
 

@@ -19,8 +19,6 @@ from jax import Array, lax
 
 from jaxrer._devices import num_devices
 
-# Large enough to share between threads; small enough to keep the folded sums in the cache.
-_BLOCK = 2**17
 # A running sum this short is accurate, and faster than another kernel.
 _SHORT = 16
 # The float32 numbers in a vector register.
@@ -32,11 +30,16 @@ Terms = Callable[[Any], Sequence[Array]]
 
 
 class Cost(enum.Enum):
-    """How much code the terms of a pass are, with how many copies of it LLVM will unroll."""
+    """How much code the terms of a pass are, with the fold and the block length that suit them.
 
-    BRANCH_FREE = 1  # One expression that XLA fuses into an ordinary reduction unaided.
-    LOW = 8
-    HIGH = 4
+    LLVM unrolls fewer copies of more code. Each block costs a hand-over between threads, and the
+    shorter length keeps the Type-II objective's temporaries under a megabyte.
+    """
+
+    BRANCH_FREE = 1, 0  # One expression that XLA fuses into an ordinary reduction unaided.
+    LOW = 8, 2**18
+    MEDIUM = 4, 2**18
+    HIGH = 4, 2**20
 
 
 class Reduction(NamedTuple):
@@ -79,19 +82,20 @@ def reduce(
     if cost is Cost.BRANCH_FREE or num_devices(arrays) > 1:
         results = whole(arrays)
     else:
-        in_blocks = partial(_in_blocks, reduction, terms, cost.value, axis)
+        in_blocks = partial(_in_blocks, reduction, terms, cost, axis)
         results = lax.platform_dependent(arrays, cpu=in_blocks, default=whole)
     return results if axis_name is None else reduction.across(results, axis_name)
 
 
 def _in_blocks(
-    reduction: Reduction, terms: Terms, max_fold: int, axis: int, arrays: Any
+    reduction: Reduction, terms: Terms, cost: Cost, axis: int, arrays: Any
 ) -> list[Array]:
     size = jax.tree.leaves(arrays)[0].shape[axis]
     if size < 2 * _VECTOR:
         return _reduce_together(reduction, _evaluate(terms, arrays), axis)
 
-    num_blocks = math.ceil(size / _BLOCK)
+    max_fold, max_length = cost.value
+    num_blocks = math.ceil(size / max_length)
     block_shape = _block_shape(size // num_blocks, max_fold)
     length = math.prod(block_shape)
     covered = num_blocks * length

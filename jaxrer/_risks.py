@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.ad_checkpoint import checkpoint_name
 from jax.extend import core
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.tree_util import Partial
@@ -25,7 +24,6 @@ _CPU_BUDGET, _ACCELERATOR_BUDGET = 2**22, 2**28
 _LEAST_PER_PAIR = 30
 # Fewer examples than this would leave a large model's matrix products bound by memory traffic.
 _ENOUGH_EXAMPLES = 256
-_KEEP_GRADIENTS = jax.checkpoint_policies.save_only_these_names("model_gradient")
 
 
 def empirical_risk(
@@ -120,44 +118,57 @@ def _risks(
         totals = jax.vmap(partial(total_on_shard, model))(full_blocks, remainder)
         return totals.sum() / num_examples
 
-    # The backward pass keeps a given model's gradient, but draws a generated one again.
-    @partial(jax.checkpoint, policy=_KEEP_GRADIENTS)
-    def risk(item: Any) -> Array:
-        if model_of is None:
-            return _with_early_gradient(risk_of_model, item)
-        return risk_of_model(model_of(item))
+    def for_each(function: Callable[[Any], Any], items: Any) -> Any:
+        in_blocks = partial(lax.map, jax.checkpoint(function), batch_size=model_block)
+        return jax.vmap(in_blocks)(items)
 
-    return jax.vmap(lambda shard: lax.map(risk, shard, batch_size=model_block))(items).reshape(-1)
+    if model_of is None:
+        return _with_early_gradients(for_each, risk_of_model, items).reshape(-1)
+    return for_each(lambda item: risk_of_model(model_of(item)), items).reshape(-1)
 
 
-def _with_early_gradient(risk: Callable[[Any], Array], model: Any) -> Array:
-    """`risk(model)`, whose gradient is taken along with it. That saves a second forward pass."""
-    closed_risk, captured = jax.closure_convert(risk, model)
+def _with_early_gradients(
+    for_each: Callable[..., Any], risk: Callable[[Any], Array], models: Any
+) -> Array:
+    """`for_each(risk, models)`, taking each gradient with its value to save a forward pass."""
+    one_model = jax.tree.map(lambda x: jnp.zeros_like(x, shape=x.shape[2:]), models)
+    closed_risk, captured = jax.closure_convert(risk, one_model)
 
-    @jax.custom_jvp
-    def evaluate(model: Any, captured: Any) -> Array:
-        return closed_risk(model, *captured)
+    def risks(models: Any, captured: Any) -> Array:
+        return for_each(lambda model: closed_risk(model, *captured), models)
 
     def jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
         leaves, structure = jax.tree.flatten(primals)
         moving = {i: t for i, t in enumerate(jax.tree.leaves(tangents)) if moves(t)}
 
-        def of_moving(moved: dict[int, Array]) -> Array:
-            model, captured = jax.tree.unflatten(
-                structure, (dict(enumerate(leaves)) | moved).values()
-            )
-            return closed_risk(model, *captured)
+        def with_moved(leaves: list[Array], moved: dict[int, Array]) -> Any:
+            return jax.tree.unflatten(structure, (dict(enumerate(leaves)) | moved).values())
 
-        point = {i: leaves[i] for i in moving}
         # A gradient in the data for every model would be far too large to keep.
         if any(map(moves, tangents[1])):
-            return jax.jvp(of_moving, (point,), (moving,))
-        value, gradient = jax.value_and_grad(of_moving)(point)
-        terms = (checkpoint_name(gradient[i], "model_gradient") * moving[i] for i in moving)
-        return value, jnp.asarray(sum(term.real.astype(value.dtype).sum() for term in terms))
+            point = {i: leaves[i] for i in moving}
+            return jax.jvp(lambda moved: risks(*with_moved(leaves, moved)), (point,), (moving,))
 
+        def value_and_gradient(model: Any) -> tuple[Array, dict[int, Array]]:
+            leaves = jax.tree.leaves((model, primals[1]))
+
+            def of_moved(moved: dict[int, Array]) -> Array:
+                model, captured = with_moved(leaves, moved)
+                return closed_risk(model, *captured)
+
+            return jax.value_and_grad(of_moved)({i: leaves[i] for i in moving})
+
+        values, gradients = for_each(value_and_gradient, primals[0])
+
+        def change(gradient: Array, tangent: Array) -> Array:
+            terms = (gradient * tangent).real.astype(values.dtype)
+            return terms.sum(tuple(range(2, terms.ndim)))
+
+        return values, jnp.asarray(sum(change(gradients[i], moving[i]) for i in moving))
+
+    evaluate = jax.custom_jvp(risks)
     evaluate.defjvp(jvp, symbolic_zeros=True)
-    return evaluate(model, captured)
+    return evaluate(models, captured)
 
 
 def _split(data: Any, size: int) -> tuple[Any, Any]:

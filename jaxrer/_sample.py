@@ -84,7 +84,7 @@ class Sample:
     def reduce(self, reduction: _passes.Reduction, terms: _passes.Terms, cost: Cost) -> list[Array]:
         """Reduces `terms(block)` over the sample in one pass. See `_passes.reduce`."""
         if cost is Cost.BRANCH_FREE and not (self.is_uniform and self.risks.dtype == self.dtype):
-            cost = Cost.LOW if self.log_q is None else Cost.HIGH
+            cost = Cost.LOW if self.log_q is None else Cost.MEDIUM
         return _passes.reduce(reduction, terms, cost, self, self.axis, self.axis_name)
 
     def extremes(self) -> tuple[Array, Array]:

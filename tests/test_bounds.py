@@ -92,7 +92,9 @@ def test_certify_scales_labels_and_checks():
 
 
 def test_the_breast_cancer_certificate():
-    found, test_errors = np.transpose([guarantees.certificate(jaxrer.type1, seed) for seed in range(5)])
+    found, test_errors = np.transpose(
+        [guarantees.certificate(jaxrer.type1, seed) for seed in range(5)]
+    )
     assert test_errors.mean() < found.mean() <= 0.11
 
 

@@ -30,7 +30,10 @@ def mesh_of(kind):
 
 def run_without_gathering(function, *args):
     compiled = jax.jit(function).lower(*args).compile()
-    moved = [math.prod(map(int, filter(None, shape.split(",")))) for shape in MOVES.findall(compiled.as_text())]
+    moved = [
+        math.prod(map(int, filter(None, shape.split(","))))
+        for shape in MOVES.findall(compiled.as_text())
+    ]
     assert max(moved, default=0) <= 64
     return compiled(*args)
 
@@ -79,7 +82,9 @@ def test_a_sharded_batch_axis(job):
 @pytest.mark.parametrize("job", [solvers, budget, path])
 def test_a_named_axis(job):
     mesh = mesh_of(AxisType.Auto)
-    mapped = jax.shard_map(functools.partial(job, axis_name="i"), mesh=mesh, in_specs=P("i"), out_specs=P())
+    mapped = jax.shard_map(
+        functools.partial(job, axis_name="i"), mesh=mesh, in_specs=P("i"), out_specs=P()
+    )
     risks = jax.device_put(RISKS, NamedSharding(mesh, P("i")))
     assert_same(run_without_gathering(jax.value_and_grad(mapped), risks), on_one_device(job))
 
@@ -91,7 +96,9 @@ def test_a_solution_works_after_it_leaves_shard_map():
 
     shapes = jax.eval_shape(jax.vmap(solve, axis_name="i"), RISKS.reshape(4, -1))[0]
     specs = jax.tree.map(lambda x: P("i") if x.ndim > 1 else P(), shapes)
-    mapped = jax.shard_map(solve, mesh=mesh_of(AxisType.Auto), in_specs=P("i"), out_specs=(specs, P()))
+    mapped = jax.shard_map(
+        solve, mesh=mesh_of(AxisType.Auto), in_specs=P("i"), out_specs=(specs, P())
+    )
     found, indices = jax.jit(mapped)(RISKS)
     wanted = jaxrer.type2(RISKS, 0.3)
     assert_same(*([s.check().ess, s.weights, s.density_ratio(1.0)] for s in (found, wanted)))
@@ -108,7 +115,9 @@ def test_risks_and_a_data_parallel_step(kind):
 
     def jobs(sharded, whole, sharding):
         blocks = {"model_block": 64, "example_block": 100}
-        draws = functools.partial(jaxrer.sample_risks, num_samples=1000, out_sharding=sharding, **blocks)
+        draws = functools.partial(
+            jaxrer.sample_risks, num_samples=1000, out_sharding=sharding, **blocks
+        )
         losses = [
             lambda: jaxrer.empirical_risk(loss, sharded, whole, **blocks).mean(),
             lambda: jaxrer.empirical_risk(loss, whole, sharded, **blocks).mean(),
@@ -133,7 +142,10 @@ def test_two_processes_on_loopback():
         pytest.skip("the host name does not resolve to loopback")
     command = [sys.executable, "-m", "tests.one_of_two_hosts", address]
     root = Path(__file__).parents[1]
-    hosts = [subprocess.Popen([*command, rank], cwd=root, stdout=subprocess.PIPE, text=True) for rank in "01"]
+    hosts = [
+        subprocess.Popen([*command, rank], cwd=root, stdout=subprocess.PIPE, text=True)
+        for rank in "01"
+    ]
     try:
         outputs = [host.communicate(timeout=120)[0] for host in hosts]
     finally:

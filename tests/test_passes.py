@@ -5,10 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jaxrer
 from jaxrer import _passes
 
 
-@pytest.mark.parametrize("size", [1, 15, 16, 21, 100, 1001, 8191, 8193, 2**17 + 1, 777_777])
+@pytest.mark.parametrize("size", [1, 15, 16, 21, 100, 1001, 8191, 8193, 2**18 + 1, 777_777])
 def test_every_element_is_counted_once(size):
     values = np.float32(np.random.default_rng(size).integers(1, 10, (2, size, 2)))
 
@@ -27,7 +28,7 @@ def test_the_objective_of_a_large_sample_needs_no_large_temporary(solver, option
     favor = "high" if option == "favor" else "low"
     objective = jax.jit(lambda risks, more: solver(risks, 1.0, favor=favor, **more).objective)
     compiled = objective.lower(risks, arrays.get(option, {})).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < 1.1e6
+    assert compiled.memory_analysis().temp_size_in_bytes < (1e6 if solver is jaxrer.type2 else 4e6)
 
 
 def test_values_and_gradients_lower_for_cuda(solver):

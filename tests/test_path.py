@@ -47,7 +47,12 @@ def assert_agrees(path, wanted, label=""):
             allowed = 1e-4 * np.abs(exact - wanted["min_risk"]) + 3e-7 * np.abs(exact)
         else:
             allowed = 1e-3 * np.abs(exact) + 1e-12
-        assert (np.abs(value[finite] - exact[finite]) <= allowed[finite]).all(), (label, name, value, exact)
+        assert (np.abs(value[finite] - exact[finite]) <= allowed[finite]).all(), (
+            label,
+            name,
+            value,
+            exact,
+        )
 
 
 def test_equal_weights(solver):

@@ -47,13 +47,17 @@ def test_second_derivatives_match_nested_vmap():
 @pytest.mark.parametrize("model_block", [None, 3])
 def test_sample_risks_are_the_risks_of_the_draws(model_block):
     def streamed(reference):
-        return jaxrer.sample_risks(KEY, loss, reference, DATA, num_samples=10, model_block=model_block)
+        return jaxrer.sample_risks(
+            KEY, loss, reference, DATA, num_samples=10, model_block=model_block
+        )
 
     def stored(reference):
         return nested_vmap(loss, jaxrer.draw(KEY, reference, num_samples=10), DATA)
 
     reference = jaxrer.Gaussian({"w": jnp.ones(3), "b": 0.0}, 0.5)
-    found, wanted = (jax.jit(lambda q, f=f: (f(q), jax.jacrev(f)(q)))(reference) for f in (streamed, stored))
+    found, wanted = (
+        jax.jit(lambda q, f=f: (f(q), jax.jacrev(f)(q)))(reference) for f in (streamed, stored)
+    )
     chex.assert_trees_all_close(found, wanted, atol=1e-6)
 
 
@@ -66,7 +70,9 @@ def test_a_boolean_loss_is_averaged_in_float32():
 def test_the_gradient_of_many_draws_needs_little_memory():
     def total(mean, data):
         reference = jaxrer.Gaussian(mean, 1.0)
-        return jaxrer.sample_risks(KEY, lambda w, x: jnp.tanh(x @ w), reference, data, num_samples=2**20).sum()
+        return jaxrer.sample_risks(
+            KEY, lambda w, x: jnp.tanh(x @ w), reference, data, num_samples=2**20
+        ).sum()
 
     compiled = jax.jit(jax.grad(total)).lower(jnp.zeros(30), jnp.zeros((2048, 30))).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 32e6

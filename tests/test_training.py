@@ -28,7 +28,9 @@ def within_budget(solver, favor="low"):
     return jax.jit(jax.value_and_grad(loss, (0, 1), has_aux=True))
 
 
-@pytest.mark.parametrize(("solver", "favor"), [(jaxrer.type1, "low"), (jaxrer.type2, "low"), (jaxrer.type2, "high")])
+@pytest.mark.parametrize(
+    ("solver", "favor"), [(jaxrer.type1, "low"), (jaxrer.type2, "low"), (jaxrer.type2, "high")]
+)
 def test_a_budget_binds_and_the_gradient_is_the_weights(solver, favor):
     sign = 1 if favor == "low" else -1
     for budget in (1e-8, 1e-3, 0.3, 1.3, *([20.0] if solver is jaxrer.type2 else [])):
@@ -70,7 +72,9 @@ def test_a_bad_batch_or_a_bad_traced_budget_gives_nan(solver):
 @pytest.mark.parametrize(("solver", "lam"), [(jaxrer.type1, 7.1394769), (jaxrer.type2, 4.3378246)])
 def test_known_answers_and_a_target_out_of_reach(solver, lam):
     risks = jnp.array([0.0, 0.0, 0.0, 9.0])
-    solution = jax.vmap(lambda ess: jaxrer.calibrate(risks, solver=solver, ess=ess))(jnp.array([3.5, 2.0, 5.0]))
+    solution = jax.vmap(lambda ess: jaxrer.calibrate(risks, solver=solver, ess=ess))(
+        jnp.array([3.5, 2.0, 5.0])
+    )
     assert solution.lam[0] == pytest.approx(lam, rel=1e-5)
     assert solution.status.tolist() == [Status.OK] + [Status.OUT_OF_REACH] * 2
     assert np.isnan(solution.weights[1:]).all()
@@ -81,7 +85,10 @@ def test_known_answers_and_a_target_out_of_reach(solver, lam):
 def test_a_batch_meets_its_expected_risks_at_any_scale(solver):
     rng = np.random.default_rng(0)
     scales = np.float32(10.0 ** np.arange(-12, 13, 3))[:, None]
-    risks, log_q = np.float32(rng.lognormal(0, 2, (9, 50))) * scales, np.float32(rng.normal(size=50))
+    risks, log_q = (
+        np.float32(rng.lognormal(0, 2, (9, 50))) * scales,
+        np.float32(rng.normal(size=50)),
+    )
     wanted = solver(risks, scales[:, 0], log_q=log_q).expected_risk
     found = jaxrer.calibrate(risks, solver=solver, expected_risk=wanted, log_q=log_q)
     np.testing.assert_allclose(found.lam, scales[:, 0], rtol=1e-4)
@@ -98,7 +105,9 @@ def test_lam_has_implicit_first_and_second_derivatives():
         return first, (value, first)
 
     second, (value, first) = jax.jit(jax.jacfwd(gradient, has_aux=True))(RISKS)
-    d_ess, dd_ess = (order["ess"] for order in exact_derivatives(jaxrer.type1, risks=RISKS, lam=value))
+    d_ess, dd_ess = (
+        order["ess"] for order in exact_derivatives(jaxrer.type1, risks=RISKS, lam=value)
+    )
     along = np.vstack([-d_ess[1:] / d_ess[0], np.eye(4)])
     assert_derivative(first, along[0])
     assert_derivative(second, -along.T @ dd_ess @ along / d_ess[0])

@@ -14,7 +14,10 @@ NORM_PROBLEM = trust.squared_norm, jaxrer.Gaussian(jnp.zeros(10), 1.0), jnp.zero
 
 def test_the_diabetes_problem():
     problem = trust.diabetes_problem()
-    runs = [jaxrer.temper(key, *problem, min_lam=1e-3, progress=False) for key in jax.random.split(KEY, 5)]
+    runs = [
+        jaxrer.temper(key, *problem, min_lam=1e-3, progress=False)
+        for key in jax.random.split(KEY, 5)
+    ]
     errors = np.mean([trust.diabetes_errors(particles) for particles in runs], 0)
     assert (np.abs(errors) < [0.002, 0.1, 0.005]).all()
 
