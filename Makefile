@@ -1,15 +1,19 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+PYTEST = $(BIN)/python -m pytest -q -n auto --maxprocesses 4
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-slow lint bench
 .PRECIOUS: $(VENV)/.with-%
 
 demo: $(VENV)/.with-demo
 	$(BIN)/python -m jaxrer
 
 test: $(VENV)/.with-test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4
+	$(PYTEST) -m "not slow"
+
+test-slow: $(VENV)/.with-test
+	$(PYTEST) -m slow
 
 lint: $(VENV)/.with-lint
 	$(BIN)/ruff check .

@@ -130,7 +130,8 @@ def _diagnose_row(solver: Solver, row: _Row, particles: Particles | None) -> tup
 
     likely, lowest = _lowest_risk(risks, row, particles)
     q, distances = np.exp(log_q - np.logaddexp.reduce(log_q)), risks - likely
-    critical_lam = 1 / np.sum(q / distances) if (distances > 0).all() else 0.0
+    nearness = np.sum(q[distances > 0] / distances[distances > 0])
+    critical_lam = 1 / nearness if nearness else 0.0
     bias = float(_gain_from(row, np.asarray(lowest, row.lam.dtype))) if solver is type2 else 0.0
 
     ess = weights.sum(dtype=float) ** 2 / np.sum(weights.astype(float) ** 2)
@@ -221,7 +222,9 @@ def _extrapolated_minimum(ordered: np.ndarray) -> tuple[float, float]:
         return min(first - (second - first) / (ratio - 1), ordered[0]) if ratio > 1 else -math.inf
 
     ratio = (third - second) / (second - first)
-    return end_point(ratio), end_point(ratio * (1 - 1.5 / math.sqrt(rank)))
+    cautious = ratio * (1 - 1.5 / math.sqrt(rank))
+    # A smaller ratio means several dimensions, where the draws end too far from δ* to locate it.
+    return end_point(ratio), end_point(cautious) if cautious > 2 else -math.inf
 
 
 def _fault_of_draws(solver: Solver, ess: float, size: int, pareto_k: float, has_atom: bool) -> str:

@@ -20,6 +20,9 @@ from jaxrer._tilt import Measure, Solved
 
 Value = TypeVar("Value")
 
+# A pivot is followed if it holds at least one part in this many of the curvature.
+_MOST_PEERS = 256
+
 
 class Linearization:
     """A solution and a direction. A name that starts with `d_` is a tangent."""
@@ -80,9 +83,25 @@ class Linearization:
         inside = self.sum(jnp.where(self.pivot, values, 0))
         return inside if outside is None else jnp.where(self.has_left, outside, inside)
 
+    @cached_property
+    def follows_pivot(self) -> Array:
+        """Whether changes are measured from the pivot's, and not only values from its value.
+
+        That makes the pivot's derivative minus the sum of all others, which for one model among
+        very many alike would itself cancel.
+        """
+        _, p, _, log_response = lax.stop_gradient(self.measure)
+        relative = jnp.where(self.active, log_response - self.at_pivot(log_response), 0)
+        return self.has_left | (_MOST_PEERS * self.at_pivot(p) > self.sum(p * jnp.exp(relative)))
+
     def centred(self, values: Array, outside: Array | None = None) -> Array:
-        """Values less the pivot's. Its own entry is a true zero, in reverse mode too."""
-        return jnp.where(self.pivot | ~self.active, 0, values - self.at_pivot(values, outside))
+        """Values less the pivot's."""
+        origin = self.at_pivot(values, outside)
+        return self._less(values, jnp.where(self.follows_pivot, origin, lax.stop_gradient(origin)))
+
+    def _less(self, values: Array, origin: Array) -> Array:
+        """The entry of a pivot that is followed is a true zero, in reverse mode too."""
+        return jnp.where(self.pivot & self.follows_pivot | ~self.active, 0, values - origin)
 
     @cached_property
     def scaled_risks(self) -> Array:
@@ -134,8 +153,13 @@ class Linearization:
         return d_log_q - self.sum(self.measure.q * d_log_q)
 
     @cached_property
+    def d_origin(self) -> Array:
+        """The change of risk from which `d_scaled_risks` is measured."""
+        return jnp.where(self.follows_pivot, self.at_pivot(self.d_risks, self.d_outside_risk), 0)
+
+    @cached_property
     def d_scaled_risks(self) -> Array:
-        return self._scaled(self.centred(self.d_risks, self.d_outside_risk))
+        return self._scaled(self._less(self.d_risks, self.d_origin))
 
     def _scaled(self, risks: Array) -> Array:
         """Risks in the unit λ. In the limit λ → 0 the weights no longer follow them."""

@@ -37,8 +37,8 @@ class Cost(enum.Enum):
     """
 
     BRANCH_FREE = 1, 0  # One expression that XLA fuses into an ordinary reduction unaided.
-    LOW = 8, 2**18
-    MEDIUM = 4, 2**18
+    LOW = 8, 2**17
+    MEDIUM = 4, 2**17
     HIGH = 4, 2**20
 
 

@@ -357,7 +357,7 @@ class ReverseTilt:
 def _d_normalizer_and_risk(at: Linearization) -> tuple[Array, Array]:
     """K̄ + E_P[L] = λ·Q(L < ∞) (Lemma 6). The one that moves less with λ gives the other."""
     slope = at.at_pivot(at.uptake) * jnp.exp(-at.at_pivot(at.measure.log_response))
-    d_normalizer = at.unit * slope * _imbalance(at) - at.at_pivot(at.d_risks, at.d_outside_risk)
+    d_normalizer = at.unit * slope * _imbalance(at) - at.d_origin
     d_risk = at.d_risk_at_fixed_p + at.risk_of_flow
     infinite_q = jnp.where(at.active, 0, at.measure.q)
     d_sum = at.d_lam * (1 - at.sum(infinite_q)) - at.lam * at.sum(infinite_q * at.d_log_q)
@@ -368,7 +368,7 @@ def _d_normalizer_and_risk(at: Linearization) -> tuple[Array, Array]:
 
 
 def _imbalance(at: Linearization) -> Array:
-    """λ times the numerator of dK̄, with risks measured from the pivot's."""
+    """λ times the numerator of dK̄, with the risks' changes measured from `at.d_origin`."""
     by_risks = at.sum(at.measure.p * _response(at) * at.d_scaled_risks)
     return at.d_lam / at.lam + at.reweighting - by_risks
 

@@ -84,7 +84,7 @@ def covering_deviation(
     Example:
         >>> setting = dict(n=400, dim=2, radius=1.0, lipschitz=0.25, loss_bound=1.0)
         >>> print(f"{jaxrer.bounds.covering_deviation(**setting, delta=0.05):.3f}")
-        0.130
+        0.134
     """
     return _covering_deviation(
         *_checked(

@@ -129,3 +129,17 @@ def test_the_unit_of_risk_does_not_matter(solver, unit):
     gradient = jax.jit(jax.grad(lambda risks, lam: solver(risks, lam).ess))
     risks = np.float32([0.25, 1, 2.5])
     np.testing.assert_allclose(gradient(risks * unit, unit) * unit, gradient(risks, 1.0), rtol=1e-4)
+
+
+def test_the_best_of_very_many_models_has_an_accurate_gradient(solver):
+    risks = np.float32(np.random.default_rng(0).chisquare(5, 2**20))
+
+    @jax.jit
+    @jax.grad
+    def gradient(risks):
+        solution = solver(risks, 10.0)
+        return solution.expected_risk + solution.kl_pq + jnp.log(solution.ess)
+
+    found = gradient(risks)
+    with jax.enable_x64():
+        assert_derivative(found, np.asarray(gradient(risks.astype(float))))

@@ -19,6 +19,8 @@ from jax.sharding import PartitionSpec as P
 import jaxrer
 from tests.oracle import exact
 
+pytestmark = pytest.mark.slow
+
 SIZE = 2**13 + 4
 RISKS = np.float32(np.random.default_rng(0).chisquare(5, SIZE))
 MOVES = re.compile(r"\[([\d,]*)\]\S* (?:all-gather|all-to-all|collective-permute)")
@@ -102,7 +104,9 @@ def test_a_solution_works_after_it_leaves_shard_map():
     found, indices = jax.jit(mapped)(RISKS)
     wanted = jaxrer.type2(RISKS, 0.3)
     assert_same(*([s.check().ess, s.weights, s.density_ratio(1.0)] for s in (found, wanted)))
-    assert np.mean(indices == RISKS.argmin()) == pytest.approx(wanted.weights.max(), abs=0.03)
+    assert np.mean(indices == RISKS.argmin()) == pytest.approx(
+        float(wanted.weights.max()), abs=0.03
+    )
 
 
 def loss(model, example):

@@ -13,6 +13,8 @@ import jaxrer
 from jaxrer import Status
 from tests.accuracy import assert_derivative
 
+pytestmark = pytest.mark.slow
+
 SIZE, RNG = 100_003, np.random.default_rng(0)
 SAMPLES = {
     "light tail": RNG.chisquare(5, SIZE),

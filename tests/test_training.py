@@ -39,7 +39,7 @@ def test_a_budget_binds_and_the_gradient_is_the_weights(solver, favor):
         assert answer["kl_pq" if solver is jaxrer.type1 else "kl_qp"] == pytest.approx(budget, 1e-4)
         assert loss == pytest.approx(sign * answer["expected_risk"], rel=1e-5)
         np.testing.assert_allclose(d_risks, answer["weights"], atol=1e-5)
-        assert d_budget == pytest.approx(-sign * solution.lam, rel=1e-3)
+        assert d_budget == pytest.approx(-sign * float(solution.lam), rel=1e-3)
 
 
 def test_the_limits_of_a_budget(solver):

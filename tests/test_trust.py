@@ -8,6 +8,8 @@ import pytest
 import jaxrer
 from benchmarks import trust
 
+pytestmark = pytest.mark.slow
+
 KEY = jax.random.key(0)
 NORM_PROBLEM = trust.squared_norm, jaxrer.Gaussian(jnp.zeros(10), 1.0), jnp.zeros(1)
 
@@ -72,7 +74,7 @@ def test_easy_problems_are_reliable_and_their_intervals_cover(solver, dim):
     assert 0.9 <= np.mean((errors <= 1.96 * diagnostics.objective_se)[diagnostics.reliable]) <= 0.99
     for name in ("normalizer", "expected_risk"):
         standard_error = getattr(diagnostics, f"{name}_se").mean()
-        assert standard_error == pytest.approx(getattr(solution, name).std(), rel=0.15)
+        assert standard_error == pytest.approx(float(getattr(solution, name).std()), rel=0.15)
 
 
 def test_type_2_is_not_trusted_where_unseen_models_would_take_mass():
