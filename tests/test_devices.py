@@ -91,6 +91,16 @@ def test_a_named_axis(job):
     assert_same(run_without_gathering(jax.value_and_grad(mapped), risks), on_one_device(job))
 
 
+def test_vmap_over_lam_on_an_explicit_mesh():
+    def ess(risks, lam):
+        return jaxrer.type2(risks, lam, log_q=-risks).ess
+
+    sweep, lams = jax.vmap(ess, (None, 0)), np.float32([1, 2])
+    with jax.set_mesh(mesh_of(AxisType.Explicit)):
+        found = run_without_gathering(sweep, jax.device_put(RISKS, P("i")), lams)
+    assert_same(found, sweep(RISKS, lams))
+
+
 def test_a_solution_works_after_it_leaves_shard_map():
     def solve(risks):
         solution = jaxrer.type2(risks, 0.3, axis_name="i")
