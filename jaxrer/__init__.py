@@ -1,6 +1,6 @@
 """Empirical risk minimisation with relative-entropy regularisation, in both directions."""
 
-from jaxrer import bounds, nets
+from jaxrer import bounds, nets, plot
 from jaxrer._diagnose import Diagnostics, diagnose
 from jaxrer._path import Path, path
 from jaxrer._references import Gaussian, Reference, UniformBall, draw
@@ -31,6 +31,7 @@ __all__ = [
     "log_risk",
     "nets",
     "path",
+    "plot",
     "regularize",
     "sample_risks",
     "stream",

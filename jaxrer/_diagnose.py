@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxrer._extras import require_extra
 from jaxrer._solution import Solution, Solver, unpacked
-from jaxrer._temper import NUM_ISLANDS, Particles, require_smc_extra
+from jaxrer._temper import NUM_ISLANDS, Particles
 from jaxrer._type1 import type1
 from jaxrer._type2 import type2
 
@@ -31,6 +32,12 @@ class Diagnostics:
         pareto_k: The Pareto shape k̂ of the weights' upper tail. NaN if ties prevent a fit.
         critical_lam: An estimate of λ_c, below which Type-II puts an atom on the best model.
         advice: For each row, what is wrong and what to do.
+
+    Example:
+        >>> risks = jax.random.chisquare(jax.random.key(0), 2, (10_000,))
+        >>> diagnostics = jaxrer.diagnose(jaxrer.type1(risks, 1.0))
+        >>> print(diagnostics.reliable, f"{diagnostics.objective_se:.3f}")
+        True 0.009
     """
 
     reliable: np.ndarray
@@ -76,9 +83,9 @@ def diagnose(
         >>> print(jaxrer.diagnose(jaxrer.type1(risks, 0.1)))  # doctest: +ELLIPSIS
         Not reliable: the effective sample size is 1... use `temper`.
     """
-    require_smc_extra("diagnose")
+    require_extra("smc", "`diagnose`")
     particles = _checked_source(solution, source)
-    solver = type2 if solution._rows.tilt.reverse else type1
+    solver = type2 if solution._is_type2 else type1
     rows, ok = _rows(solution), np.asarray(solution.ok)
     found = [
         _diagnose_row(solver, _Row(*(x[index] for x in rows)), particles) if ok[index] else _FAILED

@@ -34,8 +34,9 @@ class Path:
     """The scalars of a `Solution` for each λ. Their shape is the batch's, followed by λ's.
 
     Example:
-        >>> print(jaxrer.path(jnp.array([0.0, 3.0]), jnp.array([0.5, 2.0])).ess)
-        [1.1644 1.5547]
+        >>> path = jaxrer.path(jnp.array([0.0, 3.0]), jnp.array([0.5, 2.0])).check()
+        >>> print(path.lam, path.ess, path.ok)
+        [0.5 2. ] [1.1644 1.5547] [ True  True]
     """
 
     lam: Array

@@ -26,7 +26,10 @@ class Reference(Protocol):
         ...
         ...     def log_prob(self, model):
         ...         return jnp.where(model >= 0, -model, -jnp.inf)
-        >>> jaxrer.draw(jax.random.key(0), Exponential(), num_samples=5).shape
+        >>> reference = Exponential()
+        >>> print(reference.sample(jax.random.key(0)) > 0, reference.log_prob(2.0))
+        True -2.0
+        >>> jaxrer.draw(jax.random.key(0), reference, num_samples=5).shape
         (5,)
     """
 
@@ -51,6 +54,8 @@ class Gaussian:
         >>> reference = jaxrer.Gaussian({"w": jnp.zeros(3), "b": 0.0}, {"w": 1.0, "b": 0.1})
         >>> jax.tree.map(jnp.shape, reference.sample(jax.random.key(0)))
         {'b': (), 'w': (3,)}
+        >>> print(f"{reference.log_prob(reference.mean):.3f}")
+        -1.373
     """
 
     mean: Any

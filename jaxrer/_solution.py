@@ -30,8 +30,16 @@ class Solution:
 
     Example:
         >>> solution = jaxrer.type2(jnp.array([0.0, 3.0]), 2.0)
-        >>> print(solution.weights, f"{solution.objective:.4f}")
-        [0.7676 0.2324] 1.0347
+        >>> print(solution.weights, solution.log_weights)
+        [0.7676 0.2324] [-0.2645 -1.4593]
+        >>> print(jnp.array([solution.objective, solution.expected_risk, solution.normalizer]))
+        [1.0347 0.6972 1.3028]
+        >>> print(jnp.array([solution.divergence, solution.kl_qp, solution.kl_pq, solution.ess]))
+        [0.1687 0.1687 0.151  1.5547]
+        >>> print(solution.lam, solution.min_risk, solution.outside_mass)
+        2.0 0.0 0.0
+        >>> print(solution.ok, solution.status, solution.steps < 5)
+        True 0 True
     """
 
     _sample: Sample
@@ -68,7 +76,7 @@ class Solution:
     @property
     def divergence(self) -> Array:
         """The problem's own regulariser: `kl_pq` for Type-I, and `kl_qp` for Type-II."""
-        return self.kl_qp if self._rows.tilt.reverse else self.kl_pq
+        return self.kl_qp if self._is_type2 else self.kl_pq
 
     @property
     def ess(self) -> Array:
@@ -116,7 +124,13 @@ class Solution:
         return self._rows.tilt.steps
 
     def check(self) -> Self:
-        """Returns the solution, or raises a `ValueError` that says why a row failed."""
+        """Returns the solution, or raises a `ValueError` that says why a row failed.
+
+        Example:
+            >>> jaxrer.type2(jnp.array([jnp.inf, jnp.inf]), 1.0).check()
+            Traceback (most recent call last):
+            ValueError: No solution: every risk is infinite, so no model can take the mass.
+        """
         raise_on_failure(self.status)
         return self
 
@@ -126,11 +140,21 @@ class Solution:
         Args:
             risks: Any array if there is no batch. For a batch: a scalar, a 1-D array that all
                 rows share, or an array like the solved risks with any length along `axis`.
+
+        Example:
+            >>> solution = jaxrer.type2(jnp.array([0.0, 3.0]), 2.0)
+            >>> print(solution.density_ratio(jnp.array([-2.0, 0.0, 1.0])))
+            [   nan 1.5352 0.8685]
         """
         return jnp.exp(self.log_density_ratio(risks))
 
     def log_density_ratio(self, risks: ArrayLike) -> Array:
-        """The logarithm of `density_ratio`, finite also where that overflows."""
+        """The logarithm of `density_ratio`, finite also where that overflows.
+
+        Example:
+            >>> print(jaxrer.type1(jnp.zeros(2), 1.0).log_density_ratio(-1000.0))
+            1000.0
+        """
         return _log_density_ratio(self, _inputs.real_array("risks", risks))
 
     def expect(self, values: Any, *, outside_value: Any = None) -> Any:
@@ -139,6 +163,11 @@ class Solution:
         Args:
             values: Leaves whose shape starts with that of the risks, or else with the sample axis.
             outside_value: The same pytree for the model of `outside_risk`, if there is one.
+
+        Example:
+            >>> models = jnp.array([[1.0, 0.0], [0.0, 1.0]])
+            >>> print(jaxrer.type2(jnp.array([0.0, 3.0]), 2.0).expect(models))
+            [0.7676 0.2324]
         """
         if (outside_value is None) == self._has_outside:
             raise ValueError(
@@ -152,6 +181,10 @@ class Solution:
 
         The result is shaped like the risks, with `num_samples` along `axis`. With `axis_name`,
         pass the same key on all devices; the indices then count through the whole sample.
+
+        Example:
+            >>> print(jaxrer.type1(jnp.array([9.0, 0.0, 9.0]), 0.1).sample(jax.random.key(0), 4))
+            [1 1 1 1]
         """
         if self._has_outside:
             raise ValueError(
@@ -165,11 +198,15 @@ class Solution:
         return jnp.where(jnp.expand_dims(self.ok, axis), indices, -1)
 
     def __repr__(self) -> str:
-        name = f"Solution[Type-{'II' if self._rows.tilt.reverse else 'I'}]"
+        name = f"Solution[Type-{'II' if self._is_type2 else 'I'}]"
         if not all(isinstance(leaf, Array | np.ndarray) for leaf in jax.tree.leaves(self)):
             return f"{name}(risks={self._sample.risks!r})"
         shown = ("lam", "objective", "expected_risk", "divergence", "ess", "ok")
         return f"{name}({', '.join(f'{field}={getattr(self, field)!s}' for field in shown)})"
+
+    @property
+    def _is_type2(self) -> bool:
+        return self._rows.tilt.reverse
 
     @property
     def _has_outside(self) -> bool:
@@ -180,6 +217,16 @@ class Solution:
 
 
 Solver = Callable[..., Solution]
+
+
+def checked_solution(solution: Any) -> Solution:
+    """The caller's argument, if it is a `Solution` of which no row has failed."""
+    if not isinstance(solution, Solution):
+        raise TypeError(
+            f"`solution` must be a Solution, got {type(solution).__name__}. "
+            "From a Path, pick a λ and solve there exactly."
+        )
+    return solution.check()
 
 
 def solve(

@@ -61,7 +61,7 @@ def raise_on_failure(status: Array) -> None:
     causes = []
     for code in np.unique(codes[codes != Status.OK]):
         rows = np.argwhere(codes == code)
-        place = f"In {len(rows)} of {codes.size} rows, first at {rows[0].tolist()}: "
-        causes.append(f"{place if codes.ndim else ''}{_EXPLANATIONS[Status(code)]}.")
+        place = f" in {len(rows)} of {codes.size} rows, first at {rows[0].tolist()}"
+        causes.append(f"No solution{place if codes.ndim else ''}: {_EXPLANATIONS[Status(code)]}.")
     if causes:
-        raise ValueError("No solution. " + " ".join(causes))
+        raise ValueError(" ".join(causes))

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from jaxrer import _bins, _inputs
 from jaxrer._bins import Bins
 from jaxrer._devices import batch_spec, on_auto_axes
+from jaxrer._extras import require_extra
 from jaxrer._references import Reference
 from jaxrer._risks import Loss, sample_risks
 from jaxrer._sample import Sample
@@ -107,6 +108,7 @@ def stream(
     num_samples = _inputs.positive_int("num_samples", num_samples)
     starts: Any = range(0, num_samples, _inputs.positive_int("chunk_size", chunk_size))
     if progress:
+        require_extra("progress", "A progress bar")
         from tqdm.auto import tqdm
 
         starts = tqdm(starts, "Drawing", unit="draw", unit_scale=min(chunk_size, num_samples))

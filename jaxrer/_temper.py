@@ -1,7 +1,6 @@
 """A weighted sample of Q that reaches the good models, from tempered sequential Monte Carlo."""
 
 import dataclasses
-import importlib.util
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -15,6 +14,7 @@ from jax.flatten_util import ravel_pytree
 from jax.tree_util import Partial
 
 from jaxrer import _inputs
+from jaxrer._extras import require_extra
 from jaxrer._references import Reference, bound_to, draw
 from jaxrer._risks import Loss, empirical_risk
 
@@ -36,6 +36,14 @@ class Particles:
         islands: Which independent group each belongs to.
         lams: The λ of each stage, from infinity down.
         evaluations: How many empirical risks the run computed, as a float.
+
+    Example:
+        >>> loss = lambda model, example: (model - example) ** 2
+        >>> problem = jax.random.key(0), loss, jaxrer.Gaussian(0.0, 1.0), jnp.ones(1)
+        >>> particles = jaxrer.temper(*problem, min_lam=0.5, progress=False)
+        >>> solution = jaxrer.type1(particles.risks, particles.min_lam, log_q=particles.log_q)
+        >>> print(f"{solution.expect(particles.models):.1f}")
+        0.8
     """
 
     models: Any
@@ -62,13 +70,6 @@ class _Stage(NamedTuple):
     coldness: Array  # 1/λ
     step_size: Array
     evaluations: Array  # for each particle
-
-
-def require_smc_extra(name: str) -> None:
-    if not (importlib.util.find_spec("blackjax") and importlib.util.find_spec("tqdm")):
-        raise ModuleNotFoundError(
-            f"`{name}` needs BlackJAX and tqdm. Install jaxrer's `smc` extra."
-        )
 
 
 def temper(
@@ -105,7 +106,7 @@ def temper(
         >>> print(f"{solution.objective:.2f}")
         0.13
     """
-    require_smc_extra("temper")
+    require_extra("smc", "`temper`")
     from tqdm.auto import tqdm
 
     min_lam = _inputs.positive_float("min_lam", min_lam)

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxrer import _inputs, nets
 from jaxrer._binary_kl import upper_inverse
-from jaxrer._solution import Solution
+from jaxrer._solution import Solution, checked_solution
 
 __all__ = [
     "Brackets",
@@ -149,6 +149,14 @@ class Certificate:
         bound: The bound on the population risk of a model drawn from P, in the loss's unit.
         empirical_risk, kl, n, delta: What it was computed from.
         is_estimate: True if the prior depended on the data, so that the bound is no guarantee.
+
+    Example:
+        >>> solution, terms = jaxrer.type1(jnp.array([0.1, 0.5]), 0.01), dict(n=2000, delta=0.05)
+        >>> certificate = jaxrer.bounds.certify(
+        ...     solution, **terms, loss_bound=1.0, data_free_prior=False
+        ... )
+        >>> print(certificate)  # doctest: +ELLIPSIS
+        Estimate, since the prior saw the data: a model drawn from P has a risk of at most 0.129...
     """
 
     bound: Array
@@ -190,7 +198,7 @@ def certify(
     if not isinstance(data_free_prior, bool | np.bool_):
         raise TypeError(f"`data_free_prior` must be True or False, got {data_free_prior!r}.")
     n, loss_bound = _inputs.positive_int("n", n), _inputs.positive_float("loss_bound", loss_bound)
-    sample = _checked_solution(solution)._sample
+    sample = checked_solution(solution)._sample
     risks = np.asarray(sample.masked(sample.risks.astype(sample.dtype), 0.0))
     eps = np.finfo(sample.dtype).eps
     # A mean of losses at the bound may round to just above it.
@@ -207,7 +215,14 @@ def certify(
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Brackets:
-    """Pairs (lower, upper) that contain the values of the continuous problem."""
+    """Pairs (lower, upper) that contain the values of the continuous problem.
+
+    Example:
+        >>> solution = jaxrer.type2(jaxrer.nets.box(0.0, 1.0, 0.125)[:, 0], 1.0)
+        >>> low, high = jaxrer.bounds.bracket(solution, lipschitz=1.0, eps=0.125).normalizer
+        >>> print(low < 1 / (jnp.e - 1) < high)
+        True
+    """
 
     objective: tuple[Array, Array]
     normalizer: tuple[Array, Array]
@@ -229,7 +244,7 @@ def bracket(solution: Solution, *, lipschitz: float, eps: float) -> Brackets:
         [0.3363 0.5863]
     """
     slope, radius = _checked(lipschitz=lipschitz, eps=eps)
-    solution = _checked_solution(solution)
+    solution = checked_solution(solution)
     objective, best, lam = solution.objective, solution.min_risk, solution.lam
     rounding = jnp.finfo(best.dtype).eps
 
@@ -240,7 +255,7 @@ def bracket(solution: Solution, *, lipschitz: float, eps: float) -> Brackets:
     # Moving the risks by L·ε moves each value by as much. The rest is the solver's accuracy.
     shift = slope * radius
     reach = shift + 100 * rounding * jnp.nan_to_num(jnp.abs(objective - best), posinf=0)
-    is_type2 = solution._rows.tilt.reverse
+    is_type2 = solution._is_type2
     low, high = around(best, shift)
     return Brackets(
         objective=around(objective, reach),
@@ -249,15 +264,6 @@ def bracket(solution: Solution, *, lipschitz: float, eps: float) -> Brackets:
         ),
         min_risk=(low, best) if solution._sample.sign > 0 else (best, high),
     )
-
-
-def _checked_solution(solution: Solution) -> Solution:
-    if not isinstance(solution, Solution):
-        raise TypeError(
-            f"`solution` must be a Solution, got {type(solution).__name__}. "
-            "From a Path, pick a λ and solve there exactly."
-        )
-    return solution.check()
 
 
 def _checked(**arguments: ArrayLike) -> list[Array]:
