@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 PYTEST = $(BIN)/python -m pytest -q -n auto --maxprocesses 4
 
-.PHONY: demo test test-slow lint bench
+.PHONY: demo test test-slow lint bench notebooks api
 .PRECIOUS: $(VENV)/.with-%
 
 demo: $(VENV)/.with-demo
@@ -22,6 +22,12 @@ lint: $(VENV)/.with-lint
 
 bench: $(VENV)/.with-bench
 	$(BIN)/python -m benchmarks
+
+notebooks: $(VENV)/.with-notebooks
+	$(BIN)/jupyter execute notebooks/*.ipynb
+
+api: $(VENV)/.with-api
+	$(BIN)/pdoc jaxrer --docformat google --output-directory build/api
 
 # Installs the project with one extra.
 $(VENV)/.with-%: pyproject.toml | $(BIN)/python

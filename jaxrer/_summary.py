@@ -109,7 +109,7 @@ def stream(
     starts: Any = range(0, num_samples, _inputs.positive_int("chunk_size", chunk_size))
     if progress:
         require_extra("progress", "A progress bar")
-        from tqdm.auto import tqdm
+        from tqdm import tqdm
 
         starts = tqdm(starts, "Drawing", unit="draw", unit_scale=min(chunk_size, num_samples))
     data = jax.device_put(data)

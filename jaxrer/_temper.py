@@ -59,9 +59,8 @@ class Particles:
         return self.lams[-1]
 
     def __repr__(self) -> str:
-        return (
-            f"Particles({self.risks.size} models, {self.lams.size} stages, min_lam={self.min_lam})"
-        )
+        counts = f"{self.risks.size} models, {self.lams.size} stages"
+        return f"Particles({counts}, min_lam={self.min_lam!s})"
 
 
 class _Stage(NamedTuple):
@@ -107,7 +106,7 @@ def temper(
         0.13
     """
     require_extra("smc", "`temper`")
-    from tqdm.auto import tqdm
+    from tqdm import tqdm
 
     min_lam = _inputs.positive_float("min_lam", min_lam)
     max_stages = _inputs.positive_int("max_stages", max_stages)

@@ -138,14 +138,19 @@ def weights(
 
 
 def posterior(
-    solution: Solution, net: ArrayLike, *, decades: float = 4, ax: Axes | None = None
+    solution: Solution,
+    net: ArrayLike,
+    *,
+    limits: tuple[float, float] | None = None,
+    ax: Axes | None = None,
 ) -> Axes:
     """The weights over a two-dimensional net, on a logarithmic colour scale with its bar.
 
     Args:
         solution: The solution of one sample, with a risk for each point of the net.
         net: An array of shape (size, 2).
-        decades: How far below the largest weight the colours reach, in powers of ten.
+        limits: The weights at the two ends of the scale. Share them to compare solutions. By
+            default the scale spans the weights, down to 1e-8 of the largest.
 
     Example:
         >>> net = jaxrer.nets.ball(2, 1.0, 0.1)
@@ -159,11 +164,12 @@ def posterior(
             f"`net` must have the shape {(len(p), 2)}, one point for each risk, and not lie on a "
             f"line. Got the shape {points.shape}."
         )
-    floor = p.max() * 10 ** -_inputs.positive_float("decades", decades)
-    mesh = ax.tripcolor(
-        *points.T, np.maximum(p, floor), norm="log", vmin=floor, shading="gouraud", rasterized=True
-    )
-    ax.figure.colorbar(mesh, ax=ax, label="weight", extend="min")
+    if limits is None:
+        limits = np.clip(p.min(), 1e-8 * p.max(), p.max() / 2), p.max()
+    low, high = (_inputs.positive_float("limits", limit) for limit in limits)
+    style: dict[str, Any] = {"norm": "log", "shading": "gouraud", "rasterized": True}
+    mesh = ax.tripcolor(*points.T, np.clip(p, low, high), vmin=low, vmax=high, **style)
+    ax.figure.colorbar(mesh, ax=ax, label="weight", extend="both" if p.max() > high else "min")
     title = f"{_style_of(solution)[0]}, λ = {solution.lam:.3g}"
     ax.set(xlabel="θ₁", ylabel="θ₂", title=title, aspect="equal", xmargin=0, ymargin=0)
     return ax
@@ -207,7 +213,9 @@ def bounds(
         gap = loss_bound * (pac_bayes_kl(empirical, solution.kl_pq, n=n, delta=delta) - empirical)
         ax.plot(n, gap, color="tab:green", label=f"PAC-Bayes-kl: gap of P, {sure}")
     ax.axhline(loss_bound, color="gray", linestyle=":", label="vacuous above")
-    return _finish(ax, xlabel="examples n", xscale="log", ylabel="bound", yscale="log")
+    _finish(ax, xlabel="examples n", xscale="log", ylabel="bound", yscale="log")
+    ax.set_ylim(bottom=ax.get_ylim()[0] / 5)  # Room for the legend.
+    return ax
 
 
 def _axes(ax: Axes | None) -> Axes:
