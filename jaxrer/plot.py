@@ -131,7 +131,8 @@ def weights(
         label=f"{name}, λ = {solution.lam:.3g}" if label is None else label,
     )
     if (outside_risk := solution._rows.problem.outside_risk) is not None and solution.outside_mass:
-        ax.scatter(sample.signed(outside_risk), solution.outside_mass, 90, points.get_color(), "*")
+        star = sample.signed(outside_risk), solution.outside_mass
+        ax.scatter(*star, s=90, color=points.get_color(), marker="*")
     _finish(ax, xlabel="risk", ylabel="weight", yscale="log")
     ax.legend(frameon=False, markerscale=3)
     return ax
@@ -167,8 +168,9 @@ def posterior(
     if limits is None:
         limits = np.clip(p.min(), 1e-8 * p.max(), p.max() / 2), p.max()
     low, high = (_inputs.positive_float("limits", limit) for limit in limits)
-    style: dict[str, Any] = {"norm": "log", "shading": "gouraud", "rasterized": True}
-    mesh = ax.tripcolor(*points.T, np.clip(p, low, high), vmin=low, vmax=high, **style)
+    (x, y), shades = points.T, np.clip(p, low, high)
+    mesh = ax.tripcolor(x, y, shades, norm="log", vmin=low, vmax=high, shading="gouraud")
+    mesh.set_rasterized(True)
     ax.figure.colorbar(mesh, ax=ax, label="weight", extend="both" if p.max() > high else "min")
     title = f"{_style_of(solution)[0]}, λ = {solution.lam:.3g}"
     ax.set(xlabel="θ₁", ylabel="θ₂", title=title, aspect="equal", xmargin=0, ymargin=0)
