@@ -4,9 +4,9 @@ import argparse
 import re
 from pathlib import Path
 
-from benchmarks import guarantees, paths, report, solvers, training, trust
+from benchmarks import guarantees, interfaces, paths, report, solvers, training, trust
 
-SUITES = (solvers, training, paths, guarantees, trust)
+SUITES = (solvers, training, paths, guarantees, trust, interfaces)
 
 
 def main() -> None:

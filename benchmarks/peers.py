@@ -36,7 +36,7 @@ class Shifted(NamedTuple):
         return 1 / (lam * self.mean(1 / (gap + self.excess))) - 1
 
 
-def _shift(xp: ModuleType, risks: Any, log_q: Any = None, where: Any = None) -> Shifted:
+def shifted(xp: ModuleType, risks: Any, log_q: Any = None, where: Any = None) -> Shifted:
     q = xp.full((*risks.shape[:-1], 1), 1 / risks.shape[-1], risks.dtype)
     if where is not None:
         risks = xp.where(where, risks, np.inf)
@@ -97,7 +97,7 @@ def brentq(sample: Shifted, lam: np.float32, tolerance: float) -> np.float32:
     return np.float32(scipy.optimize.brentq(residual, low, lam, xtol=1e-30, rtol=tolerance))
 
 
-def _root(find_gap: Callable[..., Any], sample: Shifted, lam: Any, tolerance: float) -> Any:
+def root(find_gap: Callable[..., Any], sample: Shifted, lam: Any, tolerance: float) -> Any:
     if find_gap is brentq:
         return brentq(sample, lam, tolerance)
     return lax.stop_gradient(find_gap(*lax.stop_gradient((sample, lam)), tolerance))
@@ -107,16 +107,16 @@ def type2_objective(
     find_gap: Callable[..., Any], tolerance: float, risks: Any, lam: Any, **options: Any
 ) -> Any:
     xp = np if find_gap is brentq else jnp
-    sample = _shift(xp, risks, **options)
-    gap = _root(find_gap, sample, lam, tolerance)
+    sample = shifted(xp, risks, **options)
+    gap = root(find_gap, sample, lam, tolerance)
     logs = xp.log((gap + sample.excess) / lam)
     logs = xp.where(options["where"], logs, 0) if "where" in options else logs
     return (sample.min_risk + (lam - gap) + lam * sample.mean(logs))[..., 0]
 
 
 def type2_weights(find_gap: Callable[..., Any], risks: Any, lam: Any, **options: Any) -> Any:
-    sample = _shift(jnp, risks, **options)
-    return sample.q * lam / (_root(find_gap, sample, lam, FINE) + sample.excess)
+    sample = shifted(jnp, risks, **options)
+    return sample.q * lam / (root(find_gap, sample, lam, FINE) + sample.excess)
 
 
 def logsumexp_objective(risks: Array, lam: Array, log_q: Any = None, where: Any = None) -> Array:
