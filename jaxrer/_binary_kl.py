@@ -8,6 +8,9 @@ from jax import Array, lax
 
 from jaxrer._series import exp_remainder
 
+# Enough for float64.
+_STEPS = 6
+
 
 @jax.custom_jvp
 def upper_inverse(risk: Array, limit: Array) -> Array:
@@ -28,29 +31,30 @@ def _implicit_rule(primals: Any, tangents: Any) -> tuple[Array, Array]:
 
 
 def _excess(risk: Array, limit: Array) -> Array:
-    """b − risk, by bisection on its bit pattern, which ends on the float just above the root."""
+    """b − risk, by Newton's method in t = log((1 − risk)/(1 − b)).
+
+    The divergence is convex in t, so from a start above the root every step stays above it.
+    """
     limits = jnp.finfo(risk.dtype)
-    integer = jnp.dtype(f"int{limits.bits}")
-    limit *= 1 + 16 * limits.eps  # More than the rounding in `_kl`.
+    # The margin is more than the rounding in a step. Long before the cap, b rounds to one.
+    limit = jnp.clip(limit * (1 + 16 * limits.eps), limits.tiny, 1e3)
+    rest = jnp.maximum(1 - risk, limits.eps**2)
 
-    def halve(_: int, bracket: tuple[Array, Array]) -> tuple[Array, Array]:
-        low, high = bracket
-        middle = low + (high - low) // 2
-        is_below = _kl(risk, lax.bitcast_convert_type(middle, risk.dtype)) <= limit
-        return jnp.where(is_below, middle, low), jnp.where(is_below, high, middle)
+    def step(_: int, t: Array) -> Array:
+        excess = -rest * jnp.expm1(-t)
+        # One term for each outcome. Neither is negative, so they do not cancel.
+        kl = _term(risk, excess, jnp.log1p(excess / risk)) + _term(rest, -excess, -t)
+        return t - (kl - limit) * (1 + risk / excess)
 
-    high = lax.bitcast_convert_type(1 - risk, integer)
-    _, high = lax.fori_loop(0, limits.bits - 1, halve, (jnp.zeros_like(high), high))
-    return lax.bitcast_convert_type(high, risk.dtype)
+    # Either term alone bounds the root, and the tighter bound is within a factor of two.
+    by_risk = -jnp.log1p(-jnp.minimum((limit + jnp.sqrt(limit * (limit + 2 * risk))) / rest, 1))
+    by_rest = limit / rest + jnp.sqrt(2 * limit / rest)
+    t = lax.fori_loop(0, _STEPS, step, jnp.minimum(by_risk, by_rest))
+    return -rest * jnp.expm1(-t)
 
 
-def _kl(risk: Array, excess: Array) -> Array:
-    """kl(risk‖risk + excess), as one term for each outcome. Neither is negative."""
-
-    def term(chance: Array, change: Array) -> Array:
-        log_ratio = jnp.log1p(change / chance)
-        close, remainder = exp_remainder(log_ratio)
-        far = change - jnp.where(log_ratio == jnp.inf, 0, chance * log_ratio)
-        return jnp.where(change == 0, 0, jnp.where(close, chance * remainder, far))
-
-    return term(risk, excess) + term(1 - risk, -excess)
+def _term(chance: Array, change: Array, log_ratio: Array) -> Array:
+    """change − chance·log_ratio, where log_ratio = log(1 + change/chance)."""
+    close, remainder = exp_remainder(log_ratio)
+    far = change - jnp.where(log_ratio == jnp.inf, 0, chance * log_ratio)
+    return jnp.where(close, chance * remainder, far)

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxrer._extras import require_extra
 from jaxrer._solution import Solution, Solver, unpacked
@@ -136,9 +136,9 @@ def _diagnose_row(solver: Solver, row: _Row, particles: Particles | None) -> tup
     risks, log_q = np.asarray(row.risks[kept], float), np.asarray(row.log_q[kept], float)
 
     likely, lowest = _lowest_risk(risks, row, particles)
-    q, distances = np.exp(log_q - np.logaddexp.reduce(log_q)), risks - likely
+    q, distances = np.exp(log_q - log_q.max()), risks - likely
     nearness = np.sum(q[distances > 0] / distances[distances > 0])
-    critical_lam = 1 / nearness if nearness else 0.0
+    critical_lam = q.sum() / nearness if nearness else 0.0
     bias = float(_gain_from(row, np.asarray(lowest, row.lam.dtype))) if solver is type2 else 0.0
 
     ess = weights.sum(dtype=float) ** 2 / np.sum(weights.astype(float) ** 2)
@@ -177,7 +177,10 @@ def _measure(solver: Solver, row: _Row) -> tuple[Array, Array, Array]:
         ), solution
 
     influences, solution = jax.jacrev(estimates, has_aux=True)(row.log_q)
-    return influences, solution.weights, psis_weights(solution.log_weights)[1]
+    # The fit reads only the top 3√n weights, but would sort them all. `r_eff` keeps that count.
+    size = len(row.risks)
+    top = lax.top_k(solution.log_weights, min(16 * math.isqrt(size) + 16, size))[0]
+    return influences, solution.weights, psis_weights(top, r_eff=len(top) / size)[1]
 
 
 @jax.jit

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
+from jaxrer._sample import Choice
 from jaxrer._tilt import Measure, Solved
 
 Value = TypeVar("Value")
@@ -73,14 +74,21 @@ class Linearization:
         return (self.tilt.outside_mass > 0) & ~self.solved.is_bad
 
     @cached_property
-    def pivot(self) -> Array:
+    def _choice(self) -> Choice:
         log_mass = lax.stop_gradient(self.problem).models().log_mass
         log_curvature = log_mass + self.measure.log_ratio + self.measure.log_response
-        marks = self.sample.mark_largest(jnp.where(self.active, log_curvature, -jnp.inf))
-        return marks & ~self.has_left & ~self.solved.is_bad
+        return self.sample.choose(jnp.where(self.active, log_curvature, -jnp.inf))
+
+    @cached_property
+    def _has_pivot(self) -> Array:
+        return ~self.has_left & ~self.solved.is_bad
+
+    @cached_property
+    def pivot(self) -> Array:
+        return self._choice.marks & self._has_pivot
 
     def at_pivot(self, values: Array, outside: Array | None = None) -> Array:
-        inside = self.sum(jnp.where(self.pivot, values, 0))
+        inside = jnp.where(self._has_pivot, self.sample.pick(values, self._choice), 0)
         return inside if outside is None else jnp.where(self.has_left, outside, inside)
 
     @cached_property
@@ -155,7 +163,9 @@ class Linearization:
     @cached_property
     def d_origin(self) -> Array:
         """The change of risk from which `d_scaled_risks` is measured."""
-        return jnp.where(self.follows_pivot, self.at_pivot(self.d_risks, self.d_outside_risk), 0)
+        # In reverse mode a masked sum costs nothing, where `at_pivot` would scatter.
+        inside = self.sum(jnp.where(self.pivot & self.follows_pivot, self.d_risks, 0))
+        return jnp.where(self.has_left, self.d_outside_risk, inside)
 
     @cached_property
     def d_scaled_risks(self) -> Array:
@@ -189,15 +199,9 @@ class Linearization:
     @cached_property
     def d_p(self) -> Array:
         flow = self._pushes[0] + self.measure.p * self.d_log_q
-        share = self.measure.p * self.uptake
-        others_flow = self.sum(jnp.where(self.pivot, 0, flow))
-        others_share = self.sum(jnp.where(self.pivot, 0, share))
-        pivot_share = jnp.where(others_share < 0.5, 1 - others_share, self.at_pivot(share))
-        return jnp.where(
-            self.pivot,
-            flow * others_share - pivot_share * others_flow,
-            flow - share * (others_flow + self.at_pivot(flow)),
-        )
+        d_p = flow - self.measure.p * self.uptake * self.sum(flow)
+        is_followed = self.pivot & self.follows_pivot
+        return jnp.where(is_followed, -self.sum(jnp.where(is_followed, 0, d_p)), d_p)
 
     @cached_property
     def d_log_ratio(self) -> Array:

@@ -25,6 +25,7 @@ _SHORT = 16
 _VECTOR = 8
 # Threads must split whole rows: an uneven split of the innermost loop stops its vectorisation.
 _ROW, _ROWS_FROM = 32, 2**13
+_ARGMAX_ROWS_FROM = 512
 
 Terms = Callable[[Any], Sequence[Array]]
 
@@ -85,6 +86,39 @@ def reduce(
         in_blocks = partial(_in_blocks, reduction, terms, cost, axis)
         results = lax.platform_dependent(arrays, cpu=in_blocks, default=whole)
     return results if axis_name is None else reduction.across(results, axis_name)
+
+
+def argmax(values: Array, axis: int) -> Array:
+    """`jnp.argmax`, keeping the axis. On the CPU that is a hundred times slower than `max`."""
+
+    def whole(values: Array) -> Array:
+        return jnp.argmax(values, axis, keepdims=True)
+
+    def by_rows(values: Array) -> Array:
+        values = jnp.moveaxis(values, axis, -1)
+        *batch, size = values.shape
+        width = max(1 << size.bit_length() // 2, _ROW)
+        padding = [(0, 0)] * len(batch) + [(0, -size % width)]
+        rows = jnp.pad(values, padding, constant_values=-jnp.inf).reshape(*batch, -1, width)
+        rows = lax.optimization_barrier(rows)  # Else each use gets a copy of its own.
+        row = rows.max(-1, keepdims=True).argmax(-2, keepdims=True)
+        index = row * width + jnp.take_along_axis(rows, row, -2).argmax(-1, keepdims=True)
+        return jnp.moveaxis(index[..., 0], -1, axis)
+
+    if values.shape[axis] < _ARGMAX_ROWS_FROM or num_devices(values) > 1:
+        return whole(values)
+    return lax.platform_dependent(values, cpu=by_rows, default=whole)
+
+
+@jax.custom_batching.custom_vmap
+def max_over_batch(values: Array) -> Array:
+    """The maximum, over the axes of `vmap` too. Under `vmap`, other branch indices run them all."""
+    return values.max()
+
+
+@max_over_batch.def_vmap
+def _max_over_mapped_axis(size: int, is_mapped: Any, values: Array) -> tuple[Array, bool]:
+    return max_over_batch(values), False
 
 
 def _in_blocks(

@@ -15,6 +15,7 @@ from jaxrer import _inputs
 from jaxrer._bins import Bins, usual_occupancies
 from jaxrer._devices import batch_spec, on_auto_axes
 from jaxrer._linearization import moves
+from jaxrer._passes import max_over_batch
 from jaxrer._solution import Solution, Solver, unpacked
 from jaxrer._status import Status, raise_on_failure
 from jaxrer._summary import Summary, for_each_row, summary_of
@@ -22,6 +23,8 @@ from jaxrer._type2 import type2
 
 # How many pairs of a λ and a model are solved together.
 _PAIRS_AT_ONCE = 2**21
+# From this many models on, it is faster to take one λ at a time.
+_ALONE_FROM = 2**14
 
 Scalars = dict[str, Array]
 # From a solver's array arguments and a 1-D array of λ to the scalars, with λ along their last axis.
@@ -166,7 +169,7 @@ def _sweep_summary(solver: Solver, summary: Summary, options: Scalars, lams: Arr
 
     # Most bins are empty. Squares of the masses occupy the same ones.
     capacities = usual_occupancies(weighted=summary.square_bins is not None)
-    exceeded = jnp.sum(summary.bins.occupied.sum(-1).max() > jnp.array(capacities))
+    exceeded = jnp.sum(max_over_batch(summary.bins.occupied.sum(-1)) > jnp.array(capacities))
     return lax.switch(exceeded, [partial(rows, capacity) for capacity in (*capacities, None)])
 
 
@@ -210,7 +213,7 @@ def _sweep_row(
 
 def _over_lams(solve: Callable[[Array], Scalars], lams: Array, num_models: int) -> Scalars:
     batches = -(-len(lams) * num_models // _PAIRS_AT_ONCE)
-    size = max(-(-len(lams) // max(batches, 1)), 1)
+    size = max(-(-len(lams) // max(batches, 1)), 1) if num_models < _ALONE_FROM else 1
     # Padding to whole batches spares the compiler a second copy of the solver.
     padded = jnp.pad(lams, (0, -len(lams) % size), constant_values=1)
     scalars = lax.map(solve, padded, batch_size=size)

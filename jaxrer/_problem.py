@@ -86,6 +86,13 @@ class Problem:
         total_mass, *sums = self.sums(lambda models: [models.mass, *terms(models)], cost)
         return [total / total_mass for total in sums]
 
+    def if_needed(self, is_needed: Array, passes: Callable[[], Array]) -> Array:
+        """The value that `passes` gives each row. It may be zero if no row needs it."""
+        # Under `vmap`, `cond` refuses arrays on Explicit axes.
+        if self.sample.is_split:
+            return passes()
+        return lax.cond(_passes.max_over_batch(is_needed), passes, lambda: jnp.zeros_like(self.lam))
+
     def largest(self, term: Callable[[Models], Array]) -> Array:
         """The maximum of a term over the sample."""
         return self.sample.reduce(_passes.MAX, lambda b: [term(self.models(b))], Cost.LOW)[0]

@@ -136,7 +136,7 @@ def ess(solved: Solved) -> Array:
 def _at_best(at: Linearization, values: Array) -> Array:
     """The value of one model with the lowest risk: the heaviest, if there are several."""
     models = lax.stop_gradient(at.problem).models()
-    best = at.sample.mark_largest(jnp.where(models.excess == 0, models.log_mass, -jnp.inf))
+    best = at.sample.choose(jnp.where(models.excess == 0, models.log_mass, -jnp.inf)).marks
     return at.sum(jnp.where(best | at.solved.is_bad, values, 0))
 
 

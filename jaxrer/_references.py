@@ -63,25 +63,36 @@ class Gaussian:
 
     def sample(self, key: Array) -> Any:
         """One model."""
-        noise = _standard_normal(key, self.mean)
-        return jax.tree.map(lambda m, s, z: m + s * z, self.mean, self._scales(), noise)
+        return _gaussian_draw(key, self.mean, self.scale)
 
     def log_prob(self, model: Any) -> Array:
         """The log density of one model."""
-        _check_is_one_model(model, self.mean)
-        return _total(jax.tree.map(norm.logpdf, model, self.mean, self._scales()))
+        return _gaussian_log_prob(model, self.mean, self.scale)
 
-    def _scales(self) -> Any:
-        def like(mean: ArrayLike, scale: ArrayLike) -> Array:
-            return jnp.broadcast_to(jnp.asarray(scale, _float_dtype(mean)), jnp.shape(mean))
 
-        try:
-            return jax.tree.map(like, self.mean, jax.tree.broadcast(self.scale, self.mean))
-        except ValueError as error:
-            raise ValueError(
-                f"`scale` has the shapes {_shapes(self.scale)}, but `mean` has "
-                f"{_shapes(self.mean)}. Give a scalar, or a pytree that broadcasts to `mean`."
-            ) from error
+@jax.jit
+def _gaussian_draw(key: Array, mean: Any, scale: Any) -> Any:
+    noise = _standard_normal(key, mean)
+    return jax.tree.map(lambda m, s, z: m + s * z, mean, _scales_like(mean, scale), noise)
+
+
+@jax.jit
+def _gaussian_log_prob(model: Any, mean: Any, scale: Any) -> Array:
+    _check_is_one_model(model, mean)
+    return _total(jax.tree.map(norm.logpdf, model, mean, _scales_like(mean, scale)))
+
+
+def _scales_like(mean: Any, scale: Any) -> Any:
+    def like(mean: ArrayLike, scale: ArrayLike) -> Array:
+        return jnp.broadcast_to(jnp.asarray(scale, _float_dtype(mean)), jnp.shape(mean))
+
+    try:
+        return jax.tree.map(like, mean, jax.tree.broadcast(scale, mean))
+    except ValueError as error:
+        raise ValueError(
+            f"`scale` has the shapes {_shapes(scale)}, but `mean` has {_shapes(mean)}. "
+            "Give a scalar, or a pytree that broadcasts to `mean`."
+        ) from error
 
 
 @jax.tree_util.register_dataclass

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Hashable
-from typing import Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,13 @@ from jax import Array, lax
 from jaxrer import _passes
 from jaxrer._devices import num_devices, sharded_like
 from jaxrer._passes import Cost
+
+
+class Choice(NamedTuple):
+    """One model of each row, as a mask and as its index on this device."""
+
+    marks: Array
+    position: Array
 
 
 @jax.tree_util.register_dataclass
@@ -115,18 +122,25 @@ class Sample:
         total = jnp.sum(values, axis=self.axis, keepdims=True)
         return total if self.axis_name is None else lax.psum(total, self.axis_name)
 
-    def mark_largest(self, scores: Array) -> Array:
-        """A mask that is true for exactly one model of each row: the one that scores highest."""
+    def choose(self, scores: Array) -> Choice:
+        """Exactly one model of each row: the one that scores highest."""
         scores = lax.stop_gradient(scores)
-        index = jnp.argmax(scores, axis=self.axis, keepdims=True)
+        index = _passes.argmax(scores, self.axis)
         positions = lax.broadcasted_iota(index.dtype, scores.shape, scores.ndim + self.axis)
         marks = sharded_like(scores, positions) == index
-        if self.axis_name is None:
-            return marks
-        largest = jnp.max(scores, axis=self.axis, keepdims=True)
-        device = lax.axis_index(self.axis_name)
-        bid = jnp.where(largest == lax.pmax(largest, self.axis_name), device, -1)
-        return marks & (device == lax.pmax(bid, self.axis_name))
+        if self.axis_name is not None:
+            largest = jnp.max(scores, axis=self.axis, keepdims=True)
+            device = lax.axis_index(self.axis_name)
+            bid = jnp.where(largest == lax.pmax(largest, self.axis_name), device, -1)
+            marks &= device == lax.pmax(bid, self.axis_name)
+        return Choice(marks, index)
+
+    def pick(self, values: Array, choice: Choice) -> Array:
+        """The chosen model's value, without a pass if the row lies on one device."""
+        if self.is_split:
+            return self.sum(jnp.where(choice.marks, values, 0))
+        values = jnp.broadcast_to(values, choice.marks.shape)
+        return jnp.take_along_axis(values, choice.position, self.axis, mode="promise_in_bounds")
 
     def thinned(self, size: int) -> Self:
         """About `size` evenly spaced models, which represent sorted input as well as shuffled."""

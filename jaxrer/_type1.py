@@ -14,8 +14,8 @@ from jax.typing import ArrayLike
 
 from jaxrer import _inputs, _quantities
 from jaxrer._linearization import Linearization
+from jaxrer._passes import Cost
 from jaxrer._problem import Models, Problem
-from jaxrer._series import exp_remainder
 from jaxrer._solution import Solution, solve
 from jaxrer._status import Status, first_failure
 
@@ -57,16 +57,15 @@ def _find_tilt(problem: Problem) -> "GibbsTilt":
     else:
         shift = problem.largest(lambda models: models.log_mass - models.excess)
 
-    def terms(models: Models) -> list[Array]:
-        q, x, tilted = models.mass, models.excess, _tilted(models, shift)
-        close, remainder = exp_remainder(-x)
-        return [tilted, jnp.where(close, q * (x - remainder), q - tilted * jnp.exp(shift))]
+    def measure_shortfall() -> Array:
+        return problem.means(lambda m: [m.mass * -jnp.expm1(-m.excess)], Cost.BRANCH_FREE)[0]
 
+    (shifted_z,) = problem.means(lambda models: [_tilted(models, shift)], Cost.BRANCH_FREE)
+    log_z = shift + jnp.log(shifted_z)
     # At large λ, Z rounds to one and only its shortfall 1 − Z keeps any digits.
-    shifted_z, shortfall = problem.sums(terms)
-    total_mass = shifted_z * jnp.exp(shift) + shortfall
-    shifted_z, shortfall = shifted_z / total_mass, shortfall / total_mass
-    log_z = jnp.where(shortfall < 0.5, jnp.log1p(-shortfall), shift + jnp.log(shifted_z))
+    is_near_one = log_z > -0.5
+    shortfall = problem.if_needed(is_near_one, measure_shortfall)
+    log_z = jnp.where(is_near_one, jnp.log1p(-shortfall), log_z)
     return GibbsTilt(log_z, shift, shifted_z)
 
 

@@ -256,9 +256,7 @@ def _lift(problem: Problem, root: _Iterate, least_mass: float) -> Array:
 
     gap, best_mass = root.gap, root.best_mass
     is_lifted = (best_mass <= least_mass) & (best_mass > jnp.finfo(gap.dtype).eps * gap)
-    if problem.sample.is_split:  # Under `vmap`, `cond` refuses arrays on Explicit axes.
-        return measure_lift()
-    return lax.cond(is_lifted.any(), measure_lift, lambda: jnp.zeros_like(gap))
+    return problem.if_needed(is_lifted, measure_lift)
 
 
 @jax.tree_util.register_dataclass

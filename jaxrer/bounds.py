@@ -2,15 +2,16 @@
 
 import dataclasses
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxrer import _inputs, nets
+from jaxrer import _inputs
 from jaxrer._binary_kl import upper_inverse
 from jaxrer._solution import Solution, checked_solution
 
@@ -60,11 +61,16 @@ def covering_excess_risk(
     """
     if not isinstance(n, jax.core.Tracer) and np.any(_inputs.real_array("n", n) < 16):
         raise ValueError(f"Theorem 22 needs `n` >= 16, got {n}. `covering_deviation` has no limit.")
-    rows, d, r, slope, b = _checked(
-        n=n, dim=dim, radius=radius, lipschitz=lipschitz, loss_bound=loss_bound
+    return _evaluate(
+        _theorem_22, n=n, dim=dim, radius=radius, lipschitz=lipschitz, loss_bound=loss_bound
     )
-    bound = 2 * jnp.maximum(b, 8 * r * slope) * jnp.sqrt(d * jnp.log(rows) / rows)
-    return bound * jnp.where(rows >= 16, 1, jnp.nan), jnp.maximum(1 - 2 * jnp.exp(-d / 2), 0)
+
+
+def _theorem_22(
+    n: Array, dim: Array, radius: Array, lipschitz: Array, loss_bound: Array
+) -> tuple[Array, Array]:
+    bound = 2 * jnp.maximum(loss_bound, 8 * radius * lipschitz) * jnp.sqrt(dim * jnp.log(n) / n)
+    return bound * jnp.where(n >= 16, 1, jnp.nan), jnp.maximum(1 - 2 * jnp.exp(-dim / 2), 0)
 
 
 def covering_deviation(
@@ -86,32 +92,27 @@ def covering_deviation(
         >>> print(f"{jaxrer.bounds.covering_deviation(**setting, delta=0.05):.3f}")
         0.134
     """
-    return _covering_deviation(
-        *_checked(
-            n=n, dim=dim, radius=radius, lipschitz=lipschitz, loss_bound=loss_bound, delta=delta
-        )
-    )
+    setting = {"n": n, "dim": dim, "radius": radius, "lipschitz": lipschitz}
+    return _evaluate(_covering_deviation, **setting, loss_bound=loss_bound, delta=delta)
 
 
-@jax.jit
-@jnp.vectorize
 def _covering_deviation(
     n: Array, dim: Array, radius: Array, lipschitz: Array, loss_bound: Array, delta: Array
 ) -> Array:
-    def bound(log_ratio: Array) -> Array:
-        ratio = jnp.exp(log_ratio)  # Δ/R
-        log_size = jnp.minimum(
-            nets.log_grid_bound(dim, 1, ratio), nets.log_volume_bound(dim, 1, ratio)
-        )
-        spread = loss_bound * jnp.sqrt((log_size + jnp.log(2 / delta)) / (2 * n))
-        return spread + 2 * lipschitz * radius * ratio
+    # The smaller of the grid bound and the volume bound is |N_Δ| = (1 + 1/r)^d, for r = Δ/unit.
+    unit = radius * jnp.minimum(jnp.sqrt(dim), 2)
+    scale, price = loss_bound / jnp.sqrt(2 * n), 2 * lipschitz * unit
 
-    # Every Δ gives a valid bound, so two nested grids lose tightness at worst.
-    best = jnp.zeros_like(n)
-    for reach in (50, 0.25):
-        grid = best + jnp.linspace(-reach, reach, 401, dtype=n.dtype)
-        best = grid[jnp.argmin(bound(grid))]
-    return bound(best)
+    def root(r: Array) -> Array:
+        return jnp.sqrt(dim * jnp.log1p(1 / r) + jnp.log(2 / delta))
+
+    # The bound is least where r·(1 + r)·root(r) is this. Each step at least halves log r's error,
+    # and every r gives a valid bound.
+    balance, r = jnp.clip(scale * dim / (2 * price), 1e-30, 1e30), jnp.ones_like(scale)
+    for _ in range(6):
+        product = balance / root(r)
+        r = lax.stop_gradient(2 * product / (1 + jnp.sqrt(1 + 4 * product)))
+    return scale * root(r) + price * r
 
 
 def pac_bayes_kl(risk: ArrayLike, kl: ArrayLike, *, n: ArrayLike, delta: ArrayLike) -> Array:
@@ -130,14 +131,13 @@ def pac_bayes_kl(risk: ArrayLike, kl: ArrayLike, *, n: ArrayLike, delta: ArrayLi
         >>> print(f"{jaxrer.bounds.pac_bayes_kl(0.1, 5.0, n=2000, delta=0.05):.5f}")
         0.13682
     """
-    return _pac_bayes_kl(*_checked(risk=risk, kl=kl, n=n, delta=delta))
+    return _evaluate(_pac_bayes_kl, risk=risk, kl=kl, n=n, delta=delta)
 
 
-@jax.jit
 def _pac_bayes_kl(risk: Array, kl: Array, n: Array, delta: Array) -> Array:
     is_vacuous = kl == jnp.inf
     limit = (jnp.where(is_vacuous, 0, kl) + jnp.log(2 * jnp.sqrt(n)) - jnp.log(delta)) / n
-    bound = jnp.where(is_vacuous, 1, upper_inverse(risk, limit))
+    bound = jnp.where(is_vacuous, 1, upper_inverse(*jnp.broadcast_arrays(risk, limit)))
     return bound * jnp.where(jnp.isnan(risk + limit), jnp.nan, 1)
 
 
@@ -243,8 +243,13 @@ def bracket(solution: Solution, *, lipschitz: float, eps: float) -> Brackets:
         >>> print(jnp.stack(jaxrer.bounds.bracket(solution, lipschitz=1.0, eps=0.125).objective))
         [0.3363 0.5863]
     """
-    slope, radius = _checked(lipschitz=lipschitz, eps=eps)
-    solution = checked_solution(solution)
+    return Brackets(
+        *_brackets(checked_solution(solution), **_checked(lipschitz=lipschitz, eps=eps))
+    )
+
+
+@jax.jit
+def _brackets(solution: Solution, lipschitz: Array, eps: Array) -> list[tuple[Array, Array]]:
     objective, best, lam = solution.objective, solution.min_risk, solution.lam
     rounding = jnp.finfo(best.dtype).eps
 
@@ -253,33 +258,43 @@ def bracket(solution: Solution, *, lipschitz: float, eps: float) -> Brackets:
         return value - reach, value + reach
 
     # Moving the risks by L·ε moves each value by as much. The rest is the solver's accuracy.
-    shift = slope * radius
+    shift = (lipschitz * eps).astype(best.dtype)
     reach = shift + 100 * rounding * jnp.nan_to_num(jnp.abs(objective - best), posinf=0)
-    is_type2 = solution._is_type2
+    normalizer_reach = shift + 100 * rounding * lam if solution._is_type2 else reach / lam
     low, high = around(best, shift)
-    return Brackets(
-        objective=around(objective, reach),
-        normalizer=around(
-            solution.normalizer, shift + 100 * rounding * lam if is_type2 else reach / lam
-        ),
-        min_risk=(low, best) if solution._sample.sign > 0 else (best, high),
-    )
+    return [
+        around(objective, reach),
+        around(solution.normalizer, normalizer_reach),
+        (low, best) if solution._sample.sign > 0 else (best, high),
+    ]
 
 
-def _checked(**arguments: ArrayLike) -> list[Array]:
-    """Float arrays of one shape. A value out of its domain raises, or becomes NaN if traced."""
+def _checked(**arguments: ArrayLike) -> dict[str, Any]:
+    """The arguments as float arrays. A value out of its domain raises, unless it is traced."""
     values = {name: _inputs.real_array(name, value) for name, value in arguments.items()}
     is_wide = any(value.dtype == np.float64 for value in values.values())
     dtype = jnp.result_type(float) if is_wide else np.float32
-    arrays = []
     for name, value in values.items():
         description, holds = _DOMAINS[name]
-        if isinstance(value, jax.core.Tracer):
-            arrays.append(value.astype(dtype) * jnp.where(holds(value), 1, jnp.nan))
-        elif np.all(valid := holds(np.asarray(value))):
-            arrays.append(value.astype(dtype))
-        else:
+        if not isinstance(value, jax.core.Tracer) and not (valid := holds(np.asarray(value))).all():
             raise ValueError(
                 f"Got {np.asarray(value)[~valid][0]}, but `{name}` must be {description}."
             )
-    return jnp.broadcast_arrays(*arrays)
+    return {name: x if x.dtype == dtype else x.astype(dtype) for name, x in values.items()}
+
+
+def _evaluate(formula: Callable[..., Any], **arguments: ArrayLike) -> Any:
+    """A formula of arguments that broadcast. It is NaN where a traced one is out of its domain."""
+    return _broadcast_formula(formula, _checked(**arguments))
+
+
+@partial(jax.jit, static_argnums=0)
+def _broadcast_formula(formula: Callable[..., Any], values: dict[str, Array]) -> Any:
+    shape = jnp.broadcast_shapes(*(value.shape for value in values.values()))
+
+    def guarded(name: str, value: Array) -> Array:
+        value = lax.broadcast_to_rank(value, len(shape))
+        return value * jnp.where(_DOMAINS[name][1](value), 1, jnp.nan)
+
+    results = formula(**{name: guarded(name, value) for name, value in values.items()})
+    return jax.tree.map(lambda result: jnp.broadcast_to(result, shape), results)

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxrer import _inputs, _lattices
+from jaxrer import _inputs, _lattices, _passes
 
 __all__ = ["ball", "box", "covering_radius", "greedy", "log_grid_bound", "log_volume_bound"]
 
@@ -220,7 +220,7 @@ def _nearest_centres(coordinates: Array, eps: float) -> Array:
         to_centre = _squared_distances(coordinates, coordinates[:, centre])
         owners = jnp.where(to_centre < squares, centre, owners)
         squares = jnp.minimum(to_centre, squares)
-        return squares.argmax(), squares, owners
+        return _passes.argmax(squares, -1)[0], squares, owners
 
     # Rounding must not let a point pass that is just out of reach.
     reach = eps**2 * (1 - 8 * jnp.finfo(coordinates.dtype).eps)
