@@ -147,6 +147,11 @@ class Linearization:
         return self._or_zero(self._tangent.lam)
 
     @cached_property
+    def d_budget(self) -> Array:
+        """Zero in a limit of λ, where the budget does not bind or has no derivative."""
+        return jnp.where(self.problem.limit == 0, self._or_zero(self._tangent.budget), 0)
+
+    @cached_property
     def d_outside_risk(self) -> Array:
         d_outside_risk = self._or_zero(self._tangent.outside_risk)
         return jnp.where(self.has_left | self.solved.is_bad, d_outside_risk, 0)

@@ -42,8 +42,9 @@ Terms = Callable[[Models], Sequence[Array]]
 class Problem:
     """What both solvers start from. Values for each row keep a sample axis of length one.
 
-    Only `sample`, `lam` and `outside_risk` carry derivatives. `min_risk` and `outside_risk` are
-    signed so that lower is better, and `status` tells what is wrong before any solving.
+    Only `sample`, `lam`, `outside_risk` and `budget` carry derivatives. `min_risk` and
+    `outside_risk` are signed so that lower is better, and `status` tells what is wrong before any
+    solving.
 
     `limit` is -1 where `lam` stands in for λ → 0, +1 where it does for λ → ∞, and otherwise 0.
     """
@@ -56,6 +57,7 @@ class Problem:
     total_mass: Array
     status: Array
     limit: Array | None = None
+    budget: Array | None = None
 
     def models(self, block: Sample | None = None) -> Models:
         """The models of a block of the sample, or else all of them."""

@@ -25,25 +25,36 @@ def _unless_infinite(at: Linearization, value: Array, term: Array) -> Array:
     return jnp.where(jnp.isinf(value) & ~at.solved.is_bad, 0, term)
 
 
-def _d_objective(at: Linearization) -> Array:
+def _d_objective_at_fixed_lam(at: Linearization) -> Array:
     """The envelope theorem. Only the inputs that move cost a pass."""
     tangent = jnp.zeros_like(at.lam)
     if at.problem.outside_risk is not None:
         tangent += outside_mass(at.solved) * at.d_outside_risk
     if at.moves_risks:
         tangent += at.d_risk_at_fixed_p
-    if at.moves_lam:
-        regularizer = divergence(at.solved)
-        tangent += _unless_infinite(at, regularizer, regularizer) * at.d_lam
     if at.moves_log_q:
         by_log_q = at.lam * at.tilt.d_regularizer_at_fixed_p(at)
         tangent += _unless_infinite(at, objective(at.solved), by_log_q)
     return tangent
 
 
+def _d_objective(at: Linearization) -> Array:
+    tangent = _d_objective_at_fixed_lam(at)
+    if at.moves_lam:
+        regularizer = divergence(at.solved)
+        tangent += _unless_infinite(at, regularizer, regularizer) * at.d_lam
+    return tangent
+
+
 @with_tangent(_d_objective)
 def objective(solved: Solved) -> Array:
     return _or_one_if_empty(solved, solved.tilt.objective(solved.problem))
+
+
+@with_tangent(lambda at: _d_objective_at_fixed_lam(at) - at.lam * at.d_budget)
+def risk_within_budget(solved: Solved) -> Array:
+    """The expected risk as the objective less λ·budget, which is stationary in λ."""
+    return expected_risk(solved)
 
 
 @with_tangent(lambda at: at.tilt.d_normalizer(at))
@@ -196,9 +207,10 @@ PER_MODEL: tuple[Quantity, ...] = (weights, log_weights, log_risk)
 def report(quantity: Quantity, solved: Solved) -> Array:
     """A quantity as the caller sees it."""
     value, sample = quantity(solved), solved.problem.sample
-    if solved.problem.limit is not None and quantity in (objective, expected_risk):
+    is_loss = quantity in (objective, expected_risk, risk_within_budget)
+    if solved.problem.limit is not None and is_loss:
         value = jnp.where(solved.problem.limit < 0, _risk_at_zero_lam(solved), value)
-    if quantity in (objective, expected_risk, min_risk):
+    if is_loss or quantity is min_risk:
         value = sample.signed(value)
     status = solved.status(of_objective=quantity is objective)
     # A product makes the derivatives NaN too, and a `where` makes them zero.

@@ -57,7 +57,7 @@ def regularize(
         solution = solver(risks, lam, **solver_options)
         return solution.objective, solution
     solution = _calibrated(solver, risks, solver_options, "budget", budget)
-    return solution.expected_risk, solution
+    return _risk_within_budget(solution), solution
 
 
 def calibrate(
@@ -108,6 +108,11 @@ def _calibrated(
     found = _find_lam(solver, name, static, arrays | {"risks": sample.risks}, target)
     solution = solver(sample.risks, found.lam, **options)
     return Solution(solution._sample, *_attach(name, solution, target, found))
+
+
+@jax.jit
+def _risk_within_budget(solution: Solution) -> Array:
+    return _quantities.report(_quantities.risk_within_budget, unpacked(solution))
 
 
 _GAUGES = {
@@ -197,7 +202,7 @@ def _attach(name: str, solution: Solution, target: Array, found: _Found) -> tupl
     target, is_met, limit = (jnp.expand_dims(x, axis) for x in (target, found.is_met, found.limit))
     is_missed = (solved.status() == Status.OK) & ~is_met
     status = jnp.where(is_missed, jnp.int32(Status.OUT_OF_REACH), solved.problem.status)
-    solved = solved.replace(status=status, limit=limit)
+    solved = solved.replace(status=status, limit=limit, budget=target if name == "budget" else None)
     return packed(solved.replace(lam=_implicit_lam(_GAUGES[name], solved, target)))
 
 

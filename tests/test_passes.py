@@ -21,6 +21,23 @@ def test_every_element_is_counted_once(size):
     np.testing.assert_array_equal(sums(values), [total, 2 * total])
 
 
+@pytest.mark.parametrize("size", [511, 512, 1001, 70_001])
+def test_argmax_finds_the_first_of_the_largest(size):
+    values = np.float32(np.random.default_rng(size).integers(-300, -1, (size, 4)))
+    values[-1, 0], values[:, 1] = 0, -np.inf
+    found = jax.jit(lambda values: _passes.argmax(values, -2))(values)
+    np.testing.assert_array_equal(found, values.argmax(0, keepdims=True))
+
+
+def test_a_branch_stays_a_branch_under_vmap():
+    def branch(x):
+        return jax.lax.cond(_passes.max_over_batch(x > 0), lambda: x + 1, lambda: x)
+
+    nested, x = jax.vmap(jax.vmap(branch)), jnp.array([[0, 0], [0, 5]])
+    np.testing.assert_array_equal(nested(x), x + 1)
+    np.testing.assert_array_equal(nested(-x), -x)
+
+
 @pytest.mark.parametrize("option", [None, "where", "log_q", "favor"])
 def test_the_objective_of_a_large_sample_needs_no_large_temporary(solver, option):
     risks = jax.ShapeDtypeStruct((2**24,), jnp.float32)

@@ -42,6 +42,22 @@ def test_a_budget_binds_and_the_gradient_is_the_weights(solver, favor):
         assert d_budget == pytest.approx(-sign * float(solution.lam), rel=1e-3)
 
 
+@pytest.mark.parametrize(
+    ("solver", "options"), [(jaxrer.type1, {"favor": "high"}), (jaxrer.type2, {"outside_risk": 0})]
+)
+def test_the_loss_within_a_budget_has_the_derivatives_of_the_expected_risk(solver, options):
+    def both(flat):
+        loss, solution = jaxrer.regularize(
+            flat[1:5], budget=flat[0], solver=solver, log_q=flat[5:], **options
+        )
+        return jnp.stack([loss, solution.expected_risk])
+
+    derivatives = jax.jit(jax.jacfwd(lambda flat: (jax.jacfwd(both)(flat),) * 2, has_aux=True))
+    for budget in (0.05, 1.0):
+        for found, wanted in derivatives(np.float32([budget, *RISKS, 0, -1, 0.5, 0])):
+            assert_derivative(found, np.asarray(wanted))
+
+
 def test_the_limits_of_a_budget(solver):
     tied = np.float32([1, 3, 1, 2])
     for risks, budget, lam, weights in [
