@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrer._devices import by_shard
+from jaxrer._devices import by_shard, map_shards
 
 _MANTISSA_BITS = 23
 # log₂ of the bins in an octave. Weights that span hundreds in the log let exp(−excess/λ) matter at
@@ -109,8 +109,11 @@ def excess_over(best_risk: Array, risks: Array) -> Array:
 
 def weigh(excess: Array, log_mass: Array, axis_name: Hashable | None) -> Bins:
     """The histogram of a 1-D array with these log masses."""
-    shard_scales = jax.vmap(lambda x, log_mass: _largest(_locate(x, _WEIGHTED_BITS)[0], log_mass))
-    log_scale = shard_scales(*by_shard((excess, log_mass))).max(0)
+
+    def scale_of_shard(excess: Array, log_mass: Array) -> Array:
+        return _largest(_locate(excess, _WEIGHTED_BITS)[0], log_mass)
+
+    log_scale = map_shards(scale_of_shard, *by_shard((excess, log_mass))).max(0)
     log_scale = log_scale if axis_name is None else lax.pmax(log_scale, axis_name)
 
     def of_chunk(excess: Array, log_mass: Array) -> Array:
@@ -144,7 +147,7 @@ def _sum_over_chunks(
         last = of_chunk(*(x[covered:] for x in arrays))
         return lax.scan(add, last, [x[:covered].reshape(-1, chunk) for x in arrays])[0]
 
-    total = jax.vmap(of_shard)(*by_shard(arrays)).sum(0)
+    total = map_shards(of_shard, *by_shard(arrays)).sum(0)
     return total if axis_name is None else lax.psum(total, axis_name)
 
 

@@ -27,6 +27,13 @@ def by_shard(arrays: Any) -> Any:
     return jax.tree.map(lambda x: x.reshape(shards, len(x) // shards, *x.shape[1:]), arrays)
 
 
+def map_shards(function: Callable[..., Any], *arrays: Any) -> Any:
+    """`vmap` over the shards of `by_shard`. An axis of one shard would make XLA transpose."""
+    if len(jax.tree.leaves(arrays)[0]) > 1:
+        return jax.vmap(function)(*arrays)
+    return jax.tree.map(lambda x: x[None], function(*jax.tree.map(lambda x: x[0], arrays)))
+
+
 def sharded_like(model: Array, array: Array) -> Array:
     """On an Explicit mesh, lays out an array that broadcasts to `model` in the same way."""
     sharding = jax.typeof(model).sharding

@@ -11,7 +11,7 @@ from jax.extend import core
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.tree_util import Partial
 
-from jaxrer._devices import by_shard
+from jaxrer._devices import by_shard, map_shards
 from jaxrer._inputs import leading_size, positive_int
 from jaxrer._linearization import moves
 from jaxrer._references import Reference, model_by_index
@@ -19,9 +19,11 @@ from jaxrer._references import Reference, model_by_index
 Loss = Callable[[Any, Any], Array]
 
 # The numbers that one block may compute, counting every intermediate of the loss.
-_CPU_BUDGET, _ACCELERATOR_BUDGET = 2**22, 2**28
+_CPU_BUDGET, _ACCELERATOR_BUDGET = 2**24, 2**28
 # A short loss fuses no better than a longer one, so its blocks must be no larger.
 _LEAST_PER_PAIR = 30
+# Large models gain nothing from sharing a block, so their own numbers count this many times.
+_MODEL_WEIGHT = 8
 # Fewer examples than this would leave a large model's matrix products bound by memory traffic.
 _ENOUGH_EXAMPLES = 256
 
@@ -102,7 +104,7 @@ def _risks(
     model_block, example_block = _block_sizes(
         loss, model_of, items, data, model_block, example_block
     )
-    full_blocks, remainder = jax.vmap(partial(_split, size=example_block))(data)
+    full_blocks, remainder = map_shards(partial(_split, size=example_block), data)
 
     def total_loss(model: Any, examples: Any) -> Array:
         losses = jax.vmap(loss, (None, 0))(model, examples)
@@ -115,12 +117,12 @@ def _risks(
         return total
 
     def risk_of_model(model: Any) -> Array:
-        totals = jax.vmap(partial(total_on_shard, model))(full_blocks, remainder)
+        totals = map_shards(partial(total_on_shard, model), full_blocks, remainder)
         return totals.sum() / num_examples
 
     def for_each(function: Callable[[Any], Any], items: Any) -> Any:
         in_blocks = partial(lax.map, jax.checkpoint(function), batch_size=model_block)
-        return jax.vmap(in_blocks)(items)
+        return map_shards(in_blocks, items)
 
     if model_of is None:
         return _with_early_gradients(for_each, risk_of_model, items).reshape(-1)
@@ -213,7 +215,8 @@ def _block_sizes(
         example_block = _power_of_two_within(wanted)
     example_block = min(example_block, num_examples)
     if model_block is None:
-        model_block = _power_of_two_within(budget // (per_model + example_block * per_pair))
+        cost = _MODEL_WEIGHT * per_model + example_block * per_pair
+        model_block = _power_of_two_within(budget // cost)
     return min(model_block, num_models), example_block
 
 
