@@ -1,6 +1,7 @@
 """Many λ at once beside solving for each, and a stream of a billion draws."""
 
 import multiprocessing
+import os
 import resource
 import sys
 import time
@@ -65,6 +66,7 @@ def sweep(solver: Callable[..., jaxrer.Solution]) -> Result:
 
 
 def stream_in_a_fresh_process(num_samples: int) -> Result:
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # On a GPU, this process holds the most.
     # A fork server has not imported JAX, so the peak memory is the stream's alone.
     with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
         return pool.submit(_stream, num_samples).result()

@@ -19,6 +19,8 @@ from benchmarks.timing import compiled, median_seconds
 # Shown beside the peers, but never the one that the ratio is taken against.
 _FOR_SCALE = ("jaxrer", "jnp.sum", "hand-shifted")
 _ON_HOST = "scipy brentq"
+# A sample beyond the first size repeats one of the second, whose float64 answer it shares.
+_MOST_ON_HOST, _REPEATED = 2**24, 2**22
 
 Contenders = dict[str, Callable[..., Any]]
 
@@ -57,7 +59,7 @@ def _objectives(tolerance: float) -> Contenders:
 
 def _type2_objective(option: str | None) -> Contenders:
     contenders = _objectives(peers.ROUGH)
-    if importlib.util.find_spec("scipy"):
+    if importlib.util.find_spec("scipy") and jax.default_backend() == "cpu":
         contenders[_ON_HOST] = partial(peers.type2_objective, peers.brentq, peers.ROUGH)
     return contenders
 
@@ -102,10 +104,20 @@ ROWS = [
     (OBJECTIVE_2, (128,), None),
     (OBJECTIVE_1, (128,), None),
 ]
+GPU_ROWS = [
+    (OBJECTIVE_2, (2**28,), None),
+    (OBJECTIVE_1, (2**28,), None),
+    (OBJECTIVE_2, (2**30,), None),
+    (GRADIENT_2, (2**28,), None),
+    *((OBJECTIVE_2, (2**28,), option) for option in _OPTIONS[1:]),
+    (OBJECTIVE_2, (2**20,), None),
+    (WEIGHTS_2, (1024, 1024), None),
+    (OBJECTIVE_2, (128,), None),
+]
 
 
-def benchmarks() -> Iterator[tuple[str, Callable[[], Result]]]:
-    for work, shape, option in ROWS:
+def benchmarks(rows: list[Any] = ROWS) -> Iterator[tuple[str, Callable[[], Result]]]:
+    for work, shape, option in rows:
         size = " × ".join(f"2^{int(math.log2(n))}" if n >= 2**20 else str(n) for n in shape)
         name = f"{work.name}, {size}" + (f", {option}" if option else "")
         yield name, partial(run, work, shape, option)
@@ -113,10 +125,19 @@ def benchmarks() -> Iterator[tuple[str, Callable[[], Result]]]:
 
 def run(work: Work, shape: tuple[int, ...], option: str | None) -> Result:
     functions = work.contenders(option) | {"jnp.sum": lambda risks, lam, **_: jnp.sum(risks)}
+    copies = shape[-1] // _REPEATED if shape[-1] > _MOST_ON_HOST else 1
+    if copies > 1:
+        functions.pop(_ON_HOST, None)
+
+    def merge_copies(result: Any) -> Any:
+        return result.reshape(-1, copies).sum(1) if copies > 1 and result.ndim else result
+
     built, timings = {}, {}
-    for case in inputs(shape, option):
-        risks, lam, options = jax.device_put((case.risks, case.lam, case.options))
-        calls = {}
+    for case in inputs((*shape[:-1], shape[-1] // copies), option):
+        risks, options = jax.tree.map(
+            lambda x: jnp.repeat(x, copies, -1), (case.risks, case.options)
+        )
+        lam, calls = jax.device_put(case.lam), {}
         for name, function in functions.items():
             if name == _ON_HOST:
                 calls[name] = partial(function, case.risks, case.lam, **case.options)
@@ -128,15 +149,17 @@ def run(work: Work, shape: tuple[int, ...], option: str | None) -> Result:
         timings[case.name] = {
             name: Timing(
                 seconds,
-                name == "jnp.sum" or work.is_right(answer, calls[name]()),
+                name == "jnp.sum"
+                or work.is_right(answer, jax.tree.map(merge_copies, calls[name]())),
                 *(built[name][1:] if name in built else ()),
             )
             for name, seconds in median_seconds(calls).items()
         }
-    return Result(_figures(list(timings.values())), timings)
+    option_bytes = sum(x.nbytes for x in options.values())
+    return Result(_figures(list(timings.values()), risks.nbytes, option_bytes), timings)
 
 
-def _figures(cases: list[dict[str, Timing]]) -> dict[str, str]:
+def _figures(cases: list[dict[str, Timing]], risk_bytes: int, option_bytes: int) -> dict[str, str]:
     def mean_seconds(name: str) -> float:
         return geometric_mean(case[name].seconds for case in cases)
 
@@ -153,6 +176,8 @@ def _figures(cases: list[dict[str, Timing]]) -> dict[str, str]:
         "worst input": f"{min(ratios):.2f}×",
         "jaxrer": f"{mean_seconds('jaxrer') * 1e3:.3g} ms",
         "sums": f"{mean_seconds('jaxrer') / mean_seconds('jnp.sum'):.1f}",
+        "GB/s": f"{(risk_bytes + option_bytes) / mean_seconds('jaxrer') / 1e9:.3g}",
+        "of jnp.sum": f"{risk_bytes / mean_seconds('jnp.sum') / 1e9:.3g}",
         "compile": f"{ours.compile_seconds:.2f} s",
         "temporaries": f"{ours.temporary_bytes / 1e6:.2f} MB",
         "others, ms": ", ".join(

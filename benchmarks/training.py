@@ -24,6 +24,7 @@ PAIR_LOSSES = {
 STEPS, BATCH, WARM_UP = 3000, 128, 200
 # The settings below were fixed before any of these seeds was run.
 SEEDS = range(100, 110)
+TRAINING_ROWS = {"digits": 1000, "wine": 120, "breast_cancer": 400}
 
 
 def benchmarks() -> Iterator[tuple[str, Callable[[], Result]]]:
@@ -35,6 +36,9 @@ def benchmarks() -> Iterator[tuple[str, Callable[[], Result]]]:
         yield f"Training step, {solver.__name__}", partial(step_cost, solver)
     for name, (reduce, warm_up) in METHODS.items():
         yield f"Noisy digits, {name}", partial(noisy_digits, reduce, warm_up)
+    for solver, lams in ((jaxrer.type1, (0.1, 0.3, 1, 3)), (jaxrer.type2, (0.001, 0.01, 0.1, 1))):
+        for name in TRAINING_ROWS:
+            yield f"Choice of λ, {solver.__name__}, {name}", partial(sweep, solver, lams, name)
 
 
 def linear_risks(loss: Callable[..., Array], num_models: int) -> Result:
@@ -138,19 +142,22 @@ def _step(reduce: Reduction, state: Any, batch: tuple[Array, Array]) -> Any:
     return optax.apply_updates(network, updates), moments
 
 
-def _digits(seed: int) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
-    """1,000 training rows with 40% of their labels changed, and the clean rest."""
-    from sklearn.datasets import load_digits
+def _noisy(name: str, seed: int) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+    """Training rows with 40% of their labels changed, and the clean rest."""
+    from sklearn import datasets, preprocessing
 
-    rng, (pixels, labels) = np.random.default_rng(seed), load_digits(return_X_y=True)
-    train, test = np.split(rng.permutation(len(labels)), [1000])
-    noisy = labels[train]
-    noisy[:400] = (noisy[:400] + rng.integers(1, 10, 400)) % 10
-    return jax.device_put(((pixels[train] / 16, noisy), (pixels[test] / 16, labels[test])))
+    x, labels = getattr(datasets, f"load_{name}")(return_X_y=True)
+    x = x / 16 if name == "digits" else preprocessing.minmax_scale(x)
+    rng, classes = np.random.default_rng(seed), labels.max() + 1
+    train, test = np.split(rng.permutation(len(labels)), [TRAINING_ROWS[name]])
+    noisy, wrong = labels[train], 2 * len(train) // 5
+    noisy[:wrong] = (noisy[:wrong] + rng.integers(1, classes, wrong)) % classes
+    return jax.device_put(((x[train], noisy), (x[test], labels[test])))
 
 
 def step_cost(solver: Callable[..., jaxrer.Solution]) -> Result:
-    network, batch = _network(jax.random.key(0)), jax.tree.map(lambda x: x[:BATCH], _digits(0)[0])
+    network = _network(jax.random.key(0))
+    batch = jax.tree.map(lambda x: x[:BATCH], _noisy("digits", 0)[0])
     args = (network, OPTIMIZER.init(network)), batch
     reductions = {"mean": _mean, "regularize": _regularized(solver, 0.3)}
     calls = {name: partial(jax.jit(partial(_step, f)), *args) for name, f in reductions.items()}
@@ -160,10 +167,24 @@ def step_cost(solver: Callable[..., jaxrer.Solution]) -> Result:
 
 
 def noisy_digits(reduce: Reduction, warm_up: int) -> Result:
+    scores = _accuracies(reduce, warm_up, "digits")
+    figures = {"test accuracy": f"{np.mean(scores):.1f}%", "worst seed": f"{min(scores):.1f}%"}
+    return Result(figures, scores)
+
+
+def sweep(solver: Callable[..., jaxrer.Solution], lams: tuple[float, ...], name: str) -> Result:
+    scores = {f"λ = {lam}": _accuracies(_regularized(solver, lam), WARM_UP, name) for lam in lams}
+    return Result({label: f"{np.mean(values):.1f}%" for label, values in scores.items()}, scores)
+
+
+def _accuracies(reduce: Reduction, warm_up: int, name: str) -> list[float]:
+    x, labels = _noisy(name, 0)[0]
+    sizes = x.shape[1], 64, int(labels.max()) + 1
+
     @jax.jit
     def test_accuracy(key: Array, train: Any, test: Any) -> Array:
         network_key, batch_key = jax.random.split(key)
-        rows = jax.random.randint(batch_key, (STEPS, BATCH), 0, 1000)
+        rows = jax.random.randint(batch_key, (STEPS, BATCH), 0, len(x))
 
         def run(reduce: Reduction, state: Any, rows: Array) -> Any:
             def step(state: Any, rows: Array) -> tuple[Any, None]:
@@ -171,11 +192,9 @@ def noisy_digits(reduce: Reduction, warm_up: int) -> Result:
 
             return jax.lax.scan(step, state, rows)[0]
 
-        network = _network(network_key)
+        network = _network(network_key, sizes)
         state = run(_mean, (network, OPTIMIZER.init(network)), rows[:warm_up])
         network, _ = run(reduce, state, rows[warm_up:])
         return jnp.mean(jax.vmap(_logits, (None, 0))(network, test[0]).argmax(-1) == test[1])
 
-    scores = [100 * float(test_accuracy(jax.random.key(seed), *_digits(seed))) for seed in SEEDS]
-    figures = {"test accuracy": f"{np.mean(scores):.1f}%", "worst seed": f"{min(scores):.1f}%"}
-    return Result(figures, scores)
+    return [100 * float(test_accuracy(jax.random.key(s), *_noisy(name, s))) for s in SEEDS]

@@ -21,6 +21,15 @@ def test_every_contender_is_checked_and_recorded(work, shape, option, tmp_path, 
     assert "| row |" in table
 
 
+def test_a_sample_too_large_for_the_host_is_checked_through_its_copies(monkeypatch):
+    monkeypatch.setattr(timing, "_SECONDS_PER_TURN", 1e-3)
+    monkeypatch.setattr(solvers, "_MOST_ON_HOST", 64)
+    monkeypatch.setattr(solvers, "_REPEATED", 64)
+    result = solvers.run(solvers.GRADIENT_2, (256,), "log_q")
+    assert all(case["jaxrer"].right for case in result.details.values())
+    assert {"GB/s", "of jnp.sum"} <= result.figures.keys()
+
+
 def test_a_slightly_wrong_answer_is_judged_wrong():
     answer = reference.type2(next(inputs.inputs((64,))))
     assert not answer.has_objective(answer.objective * 1.0001)

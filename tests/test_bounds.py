@@ -42,6 +42,7 @@ def test_pac_bayes_known_answers():
     found = bounds.pac_bayes_kl(jnp.array([0.0, 0.1, 1.0]), 5.0, **TERMS)
     np.testing.assert_allclose(found, [0.0062252079, 0.13681968, 1], rtol=3e-6)
     assert bounds.pac_bayes_kl(0.1, np.inf, **TERMS) == 1
+    assert (bounds.pac_bayes_kl(jnp.array([0.0, 0.5, 1.0]), 3e38, n=1, delta=0.05) == 1).all()
 
 
 def test_pac_bayes_never_rounds_down():

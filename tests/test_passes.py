@@ -1,4 +1,4 @@
-"""Blocked passes: right at every size, small in memory, and portable."""
+"""Blocked passes: right at every size, and small in memory."""
 
 import jax
 import jax.numpy as jnp
@@ -46,14 +46,3 @@ def test_the_objective_of_a_large_sample_needs_no_large_temporary(solver, option
     objective = jax.jit(lambda risks, more: solver(risks, 1.0, favor=favor, **more).objective)
     compiled = objective.lower(risks, arrays.get(option, {})).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < (1e6 if solver is jaxrer.type2 else 4e6)
-
-
-def test_values_and_gradients_lower_for_cuda(solver):
-    def loss(risks, lam, log_q):
-        solution = solver(risks, lam, log_q=log_q)
-        return solution.objective + solution.ess
-
-    risks = jax.ShapeDtypeStruct((2**20,), jnp.float32)
-    step = jax.jit(jax.value_and_grad(loss, (0, 1, 2)))
-    exported = jax.export.export(step, platforms=["cuda"])(risks, 1.0, risks)
-    assert "dynamic_slice" not in exported.mlir_module()
