@@ -100,7 +100,6 @@ def argmax(values: Array, axis: int) -> Array:
         width = max(1 << size.bit_length() // 2, _ROW)
         padding = [(0, 0)] * len(batch) + [(0, -size % width)]
         rows = jnp.pad(values, padding, constant_values=-jnp.inf).reshape(*batch, -1, width)
-        rows = lax.optimization_barrier(rows)  # Else each use gets a copy of its own.
         row = rows.max(-1, keepdims=True).argmax(-2, keepdims=True)
         index = row * width + jnp.take_along_axis(rows, row, -2).argmax(-1, keepdims=True)
         return jnp.moveaxis(index[..., 0], -1, axis)
