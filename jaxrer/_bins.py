@@ -21,7 +21,7 @@ _MANTISSA_BITS = 23
 # exponents of hundreds, which takes narrower bins.
 _EQUAL_BITS, _WEIGHTED_BITS = 6, 9
 # How many values share one running sum. A longer one would lose digits, or overflow its limbs.
-_EQUAL_CHUNK, _WEIGHTED_CHUNK = 2**15, 2**16
+_CHUNK = 2**16
 _LIMB = 2.0**15
 
 
@@ -100,7 +100,7 @@ def count(risks: Array, best_risk: Array, kept: Array | None, axis_name: Hashabl
         return _totals(index, _moments(masses, offset), _EQUAL_BITS)
 
     arrays = (risks,) if kept is None else (risks, kept)
-    return Bins(_sum_over_chunks(of_chunk, _EQUAL_CHUNK, arrays, axis_name), None)
+    return Bins(_sum_over_chunks(of_chunk, arrays, axis_name), None)
 
 
 def excess_over(best_risk: Array, risks: Array) -> Array:
@@ -127,25 +127,20 @@ def weigh(excess: Array, log_mass: Array, axis_name: Hashable | None) -> Bins:
         exact = (high + low / _LIMB) / _LIMB
         return sums * jnp.where(sums[:, 0] > 0, exact / sums[:, 0], 0)[:, None]
 
-    return Bins(
-        _sum_over_chunks(of_chunk, _WEIGHTED_CHUNK, (excess, log_mass), axis_name), log_scale
-    )
+    return Bins(_sum_over_chunks(of_chunk, (excess, log_mass), axis_name), log_scale)
 
 
 def _sum_over_chunks(
-    of_chunk: Callable[..., Array],
-    chunk: int,
-    arrays: tuple[Array, ...],
-    axis_name: Hashable | None,
+    of_chunk: Callable[..., Array], arrays: tuple[Array, ...], axis_name: Hashable | None
 ) -> Array:
     def of_shard(*arrays: Array) -> Array:
         def add(total: Array, parts: list[Array]) -> tuple[Array, None]:
             # Without the barrier, XLA scatters straight into the total: one long running sum.
             return total + lax.optimization_barrier(of_chunk(*parts)), None
 
-        covered = len(arrays[0]) // chunk * chunk
+        covered = len(arrays[0]) // _CHUNK * _CHUNK
         last = of_chunk(*(x[covered:] for x in arrays))
-        return lax.scan(add, last, [x[:covered].reshape(-1, chunk) for x in arrays])[0]
+        return lax.scan(add, last, [x[:covered].reshape(-1, _CHUNK) for x in arrays])[0]
 
     total = map_shards(of_shard, *by_shard(arrays)).sum(0)
     return total if axis_name is None else lax.psum(total, axis_name)

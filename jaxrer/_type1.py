@@ -63,7 +63,7 @@ def _find_tilt(problem: Problem) -> "GibbsTilt":
     (shifted_z,) = problem.means(lambda models: [_tilted(models, shift)], Cost.BRANCH_FREE)
     log_z = shift + jnp.log(shifted_z)
     # At large λ, Z rounds to one and only its shortfall 1 − Z keeps any digits.
-    is_near_one = log_z > -0.5
+    is_near_one = log_z > -0.25
     shortfall = problem.if_needed(is_near_one, measure_shortfall)
     log_z = jnp.where(is_near_one, jnp.log1p(-shortfall), log_z)
     return GibbsTilt(log_z, shift, shifted_z)
