@@ -14,6 +14,9 @@ from jaxrer._passes import Cost
 from jaxrer._sample import Sample
 from jaxrer._status import Status, first_failure
 
+# On fewer risks than this, a branch costs more than the passes that it skips.
+_BRANCH_FROM = 2**10
+
 
 class Models(NamedTuple):
     """Some models of a problem. A removed one has no mass and no excess.
@@ -91,7 +94,7 @@ class Problem:
     def if_needed(self, is_needed: Array, passes: Callable[[], Array]) -> Array:
         """The value that `passes` gives each row. It may be zero if no row needs it."""
         # Under `vmap`, `cond` refuses arrays on Explicit axes.
-        if self.sample.is_split:
+        if self.sample.is_split or self.sample.risks.size < _BRANCH_FROM:
             return passes()
         return lax.cond(_passes.max_over_batch(is_needed), passes, lambda: jnp.zeros_like(self.lam))
 

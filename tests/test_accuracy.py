@@ -140,6 +140,19 @@ def test_large_samples_around_the_critical_lam(solver, option):
         assert solution.steps <= 6, case.name
 
 
+def test_rows_that_need_an_extra_pass_get_it_beside_rows_that_do_not(solver):
+    """A very light best model needs one for Type-II, and a large λ for Type-I."""
+    values, copies = np.float32([0, 1, 3]), 1024
+    log_q, lams = np.float32([[0, 0, 0], [-200, 0, 0], [0, -1, 0]]), np.float32([0.1, 0.01, 1e6])
+    solution = jax.vmap(
+        lambda lam, log_q: solver(jnp.repeat(values, copies), lam, log_q=jnp.repeat(log_q, copies))
+    )(lams, log_q)
+    for row, lam in enumerate(lams):
+        answer = exact(solver, values, lam, log_q=log_q[row])
+        assert solution.objective[row] == pytest.approx(answer["objective"], rel=1e-5)
+        assert solution.kl_pq[row] == pytest.approx(answer["kl_pq"], rel=1e-3)
+
+
 def test_a_subsample_that_misleads_changes_only_the_start():
     risks = np.ones(2**17, np.float32)
     risks[16::33] = 0  # Exactly the models of the warm start.

@@ -6,6 +6,8 @@ import pytest
 
 from benchmarks import inputs, reference, report, solvers, timing
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("work", "shape", "option"),

@@ -131,6 +131,16 @@ def test_the_unit_of_risk_does_not_matter(solver, unit):
     np.testing.assert_allclose(gradient(risks * unit, unit) * unit, gradient(risks, 1.0), rtol=1e-4)
 
 
+def test_a_best_model_that_holds_nearly_all_the_weight_has_an_accurate_gradient(solver):
+    risks = np.float32(1 + np.random.default_rng(0).random((1001, 2)))
+    risks[700, 0] = risks[1000, 1] = 0
+    lam = 0.05 if solver is jaxrer.type1 else 1e-3
+    gradient = jax.jit(jax.grad(lambda risks: solver(risks, lam, axis=0).ess.sum()))
+    found = gradient(risks)
+    with jax.enable_x64():
+        assert_derivative(found, np.asarray(gradient(risks.astype(float))))
+
+
 def test_the_best_of_very_many_models_has_an_accurate_gradient(solver):
     risks = np.float32(np.random.default_rng(0).chisquare(5, 2**20))
 

@@ -42,6 +42,7 @@ def test_a_budget_binds_and_the_gradient_is_the_weights(solver, favor):
         assert d_budget == pytest.approx(-sign * float(solution.lam), rel=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("solver", "options"), [(jaxrer.type1, {"favor": "high"}), (jaxrer.type2, {"outside_risk": 0})]
 )
