@@ -21,8 +21,8 @@ from jaxrer._status import Status, raise_on_failure
 from jaxrer._summary import Summary, for_each_row, summary_of
 from jaxrer._type2 import type2
 
-# How many pairs of a λ and a model are solved together.
-_PAIRS_AT_ONCE = 2**21
+# How many pairs of a λ and a model are solved together. All wait for the slowest λ among them.
+_PAIRS_AT_ONCE = 2**18
 # From this many models on, it is faster to take one λ at a time.
 _ALONE_FROM = 2**14
 
