@@ -22,6 +22,8 @@ _MANTISSA_BITS = 23
 _EQUAL_BITS, _WEIGHTED_BITS = 6, 9
 # How many values share one running sum. A longer one would lose digits, or overflow its limbs.
 _CHUNK = 2**16
+# Neighbours go to different copies of the table, so that sorted values do not wait on one sum.
+_COPIES = 4
 _LIMB = 2.0**15
 
 
@@ -97,10 +99,11 @@ def count(risks: Array, best_risk: Array, kept: Array | None, axis_name: Hashabl
     def of_chunk(risks: Array, kept: Array | None = None) -> Array:
         index, offset = _locate(excess_over(best_risk, risks), _EQUAL_BITS)
         masses = jnp.ones_like(offset) if kept is None else kept.astype(jnp.float32)
-        return _totals(index, _moments(masses, offset), _EQUAL_BITS)
+        copies = max(math.ceil(len(risks) / _CHUNK), 1)
+        return _totals(index, _moments(masses, offset), _EQUAL_BITS, copies)
 
     arrays = (risks,) if kept is None else (risks, kept)
-    return Bins(_sum_over_chunks(of_chunk, arrays, axis_name), None)
+    return Bins(_sum_over_chunks(of_chunk, _COPIES * _CHUNK, arrays, axis_name), None)
 
 
 def excess_over(best_risk: Array, risks: Array) -> Array:
@@ -127,20 +130,23 @@ def weigh(excess: Array, log_mass: Array, axis_name: Hashable | None) -> Bins:
         exact = (high + low / _LIMB) / _LIMB
         return sums * jnp.where(sums[:, 0] > 0, exact / sums[:, 0], 0)[:, None]
 
-    return Bins(_sum_over_chunks(of_chunk, (excess, log_mass), axis_name), log_scale)
+    return Bins(_sum_over_chunks(of_chunk, _CHUNK, (excess, log_mass), axis_name), log_scale)
 
 
 def _sum_over_chunks(
-    of_chunk: Callable[..., Array], arrays: tuple[Array, ...], axis_name: Hashable | None
+    of_chunk: Callable[..., Array],
+    chunk: int,
+    arrays: tuple[Array, ...],
+    axis_name: Hashable | None,
 ) -> Array:
     def of_shard(*arrays: Array) -> Array:
         def add(total: Array, parts: list[Array]) -> tuple[Array, None]:
             # Without the barrier, XLA scatters straight into the total: one long running sum.
             return total + lax.optimization_barrier(of_chunk(*parts)), None
 
-        covered = len(arrays[0]) // _CHUNK * _CHUNK
+        covered = len(arrays[0]) // chunk * chunk
         last = of_chunk(*(x[covered:] for x in arrays))
-        return lax.scan(add, last, [x[:covered].reshape(-1, _CHUNK) for x in arrays])[0]
+        return lax.scan(add, last, [x[:covered].reshape(-1, chunk) for x in arrays])[0]
 
     total = map_shards(of_shard, *by_shard(arrays)).sum(0)
     return total if axis_name is None else lax.psum(total, axis_name)
@@ -178,9 +184,12 @@ def _moments(masses: Array, offset: Array) -> Array:
     return rows
 
 
-def _totals(index: Array, rows: Array, bits: int) -> Array:
-    empty = jnp.zeros((_num_bins(bits), rows.shape[1]), rows.dtype)
-    return empty.at[index].add(rows, mode="promise_in_bounds")
+def _totals(index: Array, rows: Array, bits: int, copies: int = 1) -> Array:
+    size = _num_bins(bits)
+    index += jnp.arange(len(index), dtype=index.dtype) % copies * size
+    empty = jnp.zeros((copies * size, rows.shape[1]), rows.dtype)
+    first, *others = jnp.split(empty.at[index].add(rows, mode="promise_in_bounds"), copies)
+    return sum(others, first)
 
 
 def _largest(index: Array, log_mass: Array) -> Array:
