@@ -57,6 +57,11 @@ def assert_agrees(path, wanted, label=""):
         )
 
 
+def test_a_sorted_sample_of_several_chunks():
+    risks = np.sort(np.tile(SAMPLES["ties"], 7)) + np.float32(0.01)
+    assert_agrees(jaxrer.path(risks, LAMS), direct(jaxrer.type2, risks, LAMS))
+
+
 def test_equal_weights(solver):
     for name, risks in SAMPLES.items():
         assert_agrees(jaxrer.path(risks, LAMS, solver=solver), direct(solver, risks, LAMS), name)
