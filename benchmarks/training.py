@@ -11,6 +11,7 @@ import optax
 from jax import Array
 
 import jaxrer
+from benchmarks import plain
 from benchmarks.report import Result
 from benchmarks.timing import compiled, median_seconds
 
@@ -46,10 +47,8 @@ def linear_risks(loss: Callable[..., Array], num_models: int) -> Result:
     features = jnp.asarray(rng.normal(size=(2048, 30)))
     args = jnp.asarray(rng.normal(size=(num_models, 30))), (features, jnp.sign(features[:, 0]))
 
-    def nested_vmap(models: Array, data: Any) -> Array:
-        return jax.vmap(lambda model: jax.vmap(loss, (None, 0))(model, data).mean())(models)
-
     risks = {"jaxrer": partial(jaxrer.empirical_risk, loss)}
+    nested_vmap = partial(plain.empirical_risk, loss)
     return _value_and_gradient(risks | ({"vmap": nested_vmap} if num_models <= 2**15 else {}), args)
 
 
