@@ -258,7 +258,7 @@ def _brackets(solution: Solution, lipschitz: Array, eps: Array) -> list[tuple[Ar
         return value - reach, value + reach
 
     # Moving the risks by L·ε moves each value by as much. The rest is the solver's accuracy.
-    shift = (lipschitz * eps).astype(best.dtype)
+    shift = (_guarded("lipschitz", lipschitz) * _guarded("eps", eps)).astype(best.dtype)
     reach = shift + 100 * rounding * jnp.nan_to_num(jnp.abs(objective - best), posinf=0)
     normalizer_reach = shift + 100 * rounding * lam if solution._is_type2 else reach / lam
     low, high = around(best, shift)
@@ -291,10 +291,11 @@ def _evaluate(formula: Callable[..., Any], **arguments: ArrayLike) -> Any:
 @partial(jax.jit, static_argnums=0)
 def _broadcast_formula(formula: Callable[..., Any], values: dict[str, Array]) -> Any:
     shape = jnp.broadcast_shapes(*(value.shape for value in values.values()))
-
-    def guarded(name: str, value: Array) -> Array:
-        value = lax.broadcast_to_rank(value, len(shape))
-        return value * jnp.where(_DOMAINS[name][1](value), 1, jnp.nan)
-
-    results = formula(**{name: guarded(name, value) for name, value in values.items()})
+    ranked = {name: lax.broadcast_to_rank(value, len(shape)) for name, value in values.items()}
+    results = formula(**{name: _guarded(name, value) for name, value in ranked.items()})
     return jax.tree.map(lambda result: jnp.broadcast_to(result, shape), results)
+
+
+def _guarded(name: str, value: Array) -> Array:
+    """NaN outside the argument's domain, which `_checked` cannot test if the value is traced."""
+    return value * jnp.where(_DOMAINS[name][1](value), 1, jnp.nan)

@@ -114,3 +114,9 @@ def test_brackets_contain_the_closed_forms(lam):
         for (low, high), value in zip(vars(found).values(), values, strict=True):
             assert low <= value <= high
         assert found.objective[1] - found.objective[0] < 0.00602
+
+
+def test_a_traced_argument_out_of_its_domain_gives_no_bracket():
+    solution = jaxrer.type1(jnp.array([0.1, 0.5]), 1.0)
+    ends = jax.vmap(lambda slope: bounds.bracket(solution, lipschitz=slope, eps=0.1).objective)
+    assert np.isnan(ends(jnp.array([1.0, -1.0]))).tolist() == [[False, True]] * 2
