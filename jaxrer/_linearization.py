@@ -1,8 +1,8 @@
 """How P moves when the inputs move: the implicit function theorem, for any tilt.
 
-A change of the inputs pushes each weight, and the normaliser takes back the net flow in proportion
-to each model's curvature. Where one model holds nearly all the curvature the two nearly cancel, so
-everything is measured from that model, the pivot, and the cancellation never takes place.
+P depends on the risks and λ only through their ratio, so a change in them pushes each model by
+v = L·dλ − λ·dL, and `Curvature` gives the answer. That answer is symmetric. So the change in a sum
+over P is a gradient times the inputs' tangents, and reverse mode needs no further pass for it.
 
 Every rule is written in terms of `measure`, which it differentiates, so it holds to any order.
 """
@@ -16,13 +16,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxrer._sample import Choice
+from jaxrer._curvature import Curvature
 from jaxrer._tilt import Measure, Solved
 
 Value = TypeVar("Value")
-
-# A pivot is followed if it holds at least one part in this many of the curvature.
-_MOST_PEERS = 256
 
 
 class Linearization:
@@ -44,10 +41,6 @@ class Linearization:
         return active_models(self.solved)
 
     @cached_property
-    def risks(self) -> Array:
-        return jnp.where(self.active, self.sample.signed(self.sample.risks), 0)
-
-    @cached_property
     def lam(self) -> Array:
         return jnp.where(self.solved.is_empty, 1, self.problem.lam)
 
@@ -67,67 +60,51 @@ class Linearization:
         close = self.active & (jnp.abs(log_ratio) < 1)
         return jnp.where(close, q * jnp.expm1(jnp.where(close, log_ratio, 0)), p - q)
 
-    # The pivot. When mass has left the support, the outside model is the pivot.
-
     @cached_property
     def has_left(self) -> Array:
         return (self.tilt.outside_mass > 0) & ~self.solved.is_bad
 
     @cached_property
-    def _choice(self) -> Choice:
-        log_mass = lax.stop_gradient(self.problem).models().log_mass
-        log_curvature = log_mass + self.measure.log_ratio + self.measure.log_response
-        return self.sample.choose(jnp.where(self.active, log_curvature, -jnp.inf))
+    def gain(self) -> Array:
+        """How strongly each `log_ratio` answers a push."""
+        return self.tilt.gain(self)
 
     @cached_property
-    def _has_pivot(self) -> Array:
-        return ~self.has_left & ~self.solved.is_bad
+    def curvature(self) -> Curvature:
+        has_pivot = ~self.has_left & ~self.solved.is_empty
+        return Curvature(self.sample, self.tilt.curvature(self), has_pivot)
 
     @cached_property
-    def pivot(self) -> Array:
-        return self._choice.marks & self._has_pivot
-
-    def at_pivot(self, values: Array, outside: Array | None = None) -> Array:
-        inside = jnp.where(self._has_pivot, self.sample.pick(values, self._choice), 0)
-        return inside if outside is None else jnp.where(self.has_left, outside, inside)
-
-    @cached_property
-    def follows_pivot(self) -> Array:
-        """Whether changes are measured from the pivot's, and not only values from its value.
-
-        That makes the pivot's derivative minus the sum of all others, which for one model among
-        very many alike would itself cancel.
-        """
-        _, p, _, log_response = lax.stop_gradient(self.measure)
-        relative = jnp.where(self.active, log_response - self.at_pivot(log_response), 0)
-        return self.has_left | (_MOST_PEERS * self.at_pivot(p) > self.sum(p * jnp.exp(relative)))
-
-    def centred(self, values: Array, outside: Array | None = None) -> Array:
-        """Values less the pivot's."""
-        origin = self.at_pivot(values, outside)
-        return self._less(values, jnp.where(self.follows_pivot, origin, lax.stop_gradient(origin)))
-
-    def _less(self, values: Array, origin: Array) -> Array:
-        """The entry of a pivot that is followed is a true zero, in reverse mode too."""
-        return jnp.where(self.pivot & self.follows_pivot | ~self.active, 0, values - origin)
-
-    @cached_property
-    def scaled_risks(self) -> Array:
-        return self._scaled(self.centred(self.risks, self.problem.outside_risk))
+    def _pivot_uptake(self) -> Array:
+        return self.curvature.pivot_share / self.curvature.at_pivot(self.measure.p, otherwise=1)
 
     @cached_property
     def uptake(self) -> Array:
         """The fall in each `log_ratio` as the normaliser takes back one unit of mass."""
-        response = jnp.exp(self.centred(self.measure.log_response))
-        is_free = ~self.has_left & ~self.solved.is_empty
-        curvature = jnp.where(is_free, self.sum(self.measure.p * response), 1)
-        return jnp.where(is_free, response / curvature, 0)
+        others = self.gain * self.curvature.compliance
+        return jnp.where(self.curvature.pivot, self._pivot_uptake, others)
+
+    def centred(self, values: Array, outside: Array | None = None) -> Array:
+        """Values less the pivot's, held constant, so that its ties add no rounding."""
+        origin = lax.stop_gradient(self.curvature.at_pivot(values))
+        if outside is not None:
+            origin = jnp.where(self.has_left, outside, origin)
+        return jnp.where(self.active, values - origin, 0)
+
+    @cached_property
+    def scaled_risks(self) -> Array:
+        risks = self.sample.signed(self.sample.risks)
+        return self._scaled(self.centred(risks, self.problem.outside_risk))
 
     # The direction.
 
     @property
     def moves_risks(self) -> bool:
         return moves(self._tangent.sample.risks)
+
+    @property
+    def moves_any_risk(self) -> bool:
+        return self.moves_risks or moves(self._tangent.outside_risk)
 
     @property
     def moves_log_q(self) -> bool:
@@ -162,19 +139,23 @@ class Linearization:
         d_log_q = self._or_zero(self._tangent.sample.log_q)
         if not self.moves_log_q:
             return d_log_q
-        d_log_q = self.sample.masked(d_log_q, 0.0)
-        return d_log_q - self.sum(self.measure.q * d_log_q)
+        d_log_q = jnp.zeros_like(self.measure.q) + self.sample.masked(d_log_q, 0.0)
+        of_q = self._curvature_of_q
+        return of_q.deviation(d_log_q, jnp.ones_like(self.lam), of_q.compliance, is_tangent=True)
 
     @cached_property
-    def d_origin(self) -> Array:
-        """The change of risk from which `d_scaled_risks` is measured."""
-        # In reverse mode a masked sum costs nothing, where `at_pivot` would scatter.
-        inside = self.sum(jnp.where(self.pivot & self.follows_pivot, self.d_risks, 0))
-        return jnp.where(self.has_left, self.d_outside_risk, inside)
+    def _curvature_of_q(self) -> Curvature:
+        """Q is the softmax of `log_q`, whose curvature is Q itself."""
+        return Curvature(self.sample, self.measure.q, ~self.solved.is_empty)
+
+    def d_mean_under_q(self, values: Array) -> Array:
+        """Σ values·dq."""
+        centred = values - lax.stop_gradient(self._curvature_of_q.at_pivot(values))
+        return self.sum(self.measure.q * centred * self.d_log_q)
 
     @cached_property
     def d_scaled_risks(self) -> Array:
-        return self._scaled(self._less(self.d_risks, self.d_origin))
+        return self._scaled(jnp.where(self.active, self.d_risks - self.d_outside_risk, 0))
 
     def _scaled(self, risks: Array) -> Array:
         """Risks in the unit λ. In the limit λ → 0 the weights no longer follow them."""
@@ -187,10 +168,24 @@ class Linearization:
 
     # The response.
 
-    def push(self, gain: Array) -> Array:
-        """gain·(L dλ − λ dL): P depends on the risks and λ only through their ratio."""
-        by_lam = gain * self.scaled_risks * (self.d_lam / self.unit)
-        return by_lam - gain * self.scaled_lam * self.d_scaled_risks
+    def pushed(self, answer: Callable[..., Array]) -> Array:
+        """A linear function of the push. Only the inputs that move cost a pass."""
+        tangent = jnp.zeros_like(self.lam)
+        if self.moves_lam:
+            tangent += answer(self.scaled_risks, is_tangent=False) * (self.d_lam / self.unit)
+        if self.moves_any_risk:
+            tangent -= answer(self.d_scaled_risks, is_tangent=True) * self.scaled_lam
+        return tangent
+
+    def along_push(self, gradient: Array) -> Array:
+        """Σ gradient·v."""
+        return self.pushed(lambda values, is_tangent: self.sum(gradient * values))
+
+    def answer(self, values: Array, *, is_tangent: bool) -> Array:
+        """The change in each `log_ratio` if these values are the push."""
+        return self.curvature.deviation(
+            values, self.gain, self._pivot_uptake, is_tangent=is_tangent
+        )
 
     @cached_property
     def reweighting(self) -> Array:
@@ -198,20 +193,31 @@ class Linearization:
         return self.sum(self.surplus * self.d_log_q) if self.moves_log_q else self.d_log_q
 
     @cached_property
-    def _pushes(self) -> tuple[Array, Array]:
-        return self.tilt.pushes(self)
-
-    @cached_property
     def d_p(self) -> Array:
-        flow = self._pushes[0] + self.measure.p * self.d_log_q
-        d_p = flow - self.measure.p * self.uptake * self.sum(flow)
-        is_followed = self.pivot & self.follows_pivot
-        return jnp.where(is_followed, -self.sum(jnp.where(is_followed, 0, d_p)), d_p)
+        d_p = self.pushed(self.curvature.flow)
+        if self.moves_log_q:
+            d_p += self.curvature.balanced(self.measure.p * self.d_log_q)
+        return d_p
 
     @cached_property
     def d_log_ratio(self) -> Array:
-        flow, direct = self._pushes
-        return jnp.where(self.active, direct - self.uptake * (self.sum(flow) + self.reweighting), 0)
+        return jnp.where(self.active, self.pushed(self.answer) - self.uptake * self.reweighting, 0)
+
+    def flow_by_push(self, centred: Array) -> Array:
+        """Σ values·dp, as far as the push causes it."""
+        return self.along_push(self.curvature.flow(centred))
+
+    def flow_by_log_q(self, centred: Array) -> Array:
+        """The rest of Σ values·dp."""
+        if not self.moves_log_q:
+            return jnp.zeros_like(self.lam)
+        p, curvature = self.measure.p, self.curvature
+        gradient = curvature.deviation(centred, p, curvature.at_pivot(p) * curvature.compliance)
+        return self.sum(gradient * self.d_log_q)
+
+    def flow(self, centred: Array) -> Array:
+        """Σ values·dp, the outside model included."""
+        return self.flow_by_push(centred) + self.flow_by_log_q(centred)
 
     @cached_property
     def d_risk_at_fixed_p(self) -> Array:
@@ -220,7 +226,7 @@ class Linearization:
     @cached_property
     def risk_of_flow(self) -> Array:
         """Σ L·dp: the rest of the change in the expected risk."""
-        return self.unit * self.sum(self.d_p * self.scaled_risks)
+        return self.unit * self.flow(self.scaled_risks)
 
 
 def moves(tangent: Any) -> bool:
@@ -253,7 +259,14 @@ def with_tangent(
 
 
 def _d_measure(at: Linearization) -> Measure:
-    return Measure(at.measure.q * at.d_log_q, at.d_p, at.d_log_ratio, at.tilt.d_log_response(at))
+    q, _, _, response = at.measure
+    d_response = jnp.where(response >= _ceiling(response), 0, response) * at.tilt.d_log_response(at)
+    return Measure(q * at.d_log_q, at.d_p, at.d_log_ratio, d_response)
+
+
+def _ceiling(response: Array) -> float:
+    """Only the pivot and its ties reach this response, and they get no push from λ."""
+    return float(jnp.finfo(response.dtype).max) ** 0.6
 
 
 @with_tangent(_d_measure)
@@ -263,9 +276,10 @@ def measure(solved: Solved) -> Measure:
     models, active = problem.models(), active_models(solved)
     scale = jnp.where(solved.is_bad, jnp.nan, 1 / problem.total_mass)
     log_ratio = jnp.where(active, tilt.log_ratio(models.excess), 0)
+    response = tilt.response(jnp.where(active, models.excess, jnp.inf))
     return Measure(
         q=jnp.zeros_like(log_ratio) + problem.sample.masked(models.mass * scale, 0.0),
         p=jnp.where(active, tilt.weights(models) * scale, 0),
         log_ratio=log_ratio,
-        log_response=tilt.log_response(log_ratio),
+        response=jnp.minimum(response, _ceiling(response)),
     )

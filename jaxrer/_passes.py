@@ -98,11 +98,13 @@ def argmax(values: Array, axis: int) -> Array:
         values = jnp.moveaxis(values, axis, -1)
         *batch, size = values.shape
         width = max(1 << size.bit_length() // 2, _ROW)
-        padding = [(0, 0)] * len(batch) + [(0, -size % width)]
-        rows = jnp.pad(values, padding, constant_values=-jnp.inf).reshape(*batch, -1, width)
-        row = rows.max(-1, keepdims=True).argmax(-2, keepdims=True)
-        index = row * width + jnp.take_along_axis(rows, row, -2).argmax(-1, keepdims=True)
-        return jnp.moveaxis(index[..., 0], -1, axis)
+        # Padding would not be vectorised, so the last row overlaps the one before instead.
+        rows = values[..., : size // width * width].reshape(*batch, size // width, width)
+        largest = jnp.concatenate([rows.max(-1), values[..., -width:].max(-1, keepdims=True)], -1)
+        start = jnp.minimum(largest.argmax(-1, keepdims=True) * width, size - width)
+        positions = start + lax.broadcasted_iota(start.dtype, (*batch, width), len(batch))
+        row = jnp.take_along_axis(values, positions, -1, mode="promise_in_bounds")
+        return jnp.moveaxis(start + row.argmax(-1, keepdims=True), -1, axis)
 
     if values.shape[axis] < _ARGMAX_ROWS_FROM or num_devices(values) > 1:
         return whole(values)

@@ -13,9 +13,7 @@ from jaxrer import _passes
 from jaxrer._passes import Cost
 from jaxrer._sample import Sample
 from jaxrer._status import Status, first_failure
-
-# On fewer risks than this, a branch costs more than the passes that it skips.
-_BRANCH_FROM = 2**10
+from jaxrer._tuning import tuning
 
 
 class Models(NamedTuple):
@@ -91,10 +89,15 @@ class Problem:
         total_mass, *sums = self.sums(lambda models: [models.mass, *terms(models)], cost)
         return [total / total_mass for total in sums]
 
+    @property
+    def saves_passes(self) -> bool:
+        """Whether to spend a branch or a loop on skipping a pass."""
+        # Under `vmap`, `cond` refuses arrays on Explicit axes.
+        return not self.sample.is_split and self.sample.risks.size >= tuning().branch_from
+
     def if_needed(self, is_needed: Array, passes: Callable[[], Array]) -> Array:
         """The value that `passes` gives each row. It may be zero if no row needs it."""
-        # Under `vmap`, `cond` refuses arrays on Explicit axes.
-        if self.sample.is_split or self.sample.risks.size < _BRANCH_FROM:
+        if not self.saves_passes:
             return passes()
         return lax.cond(_passes.max_over_batch(is_needed), passes, lambda: jnp.zeros_like(self.lam))
 

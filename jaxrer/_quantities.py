@@ -73,7 +73,7 @@ def expected_risk(solved: Solved) -> Array:
 
 
 # Each divergence is a sum of terms that are never negative, so it cannot cancel. Near Q its
-# derivative is taken term by term too. Far from Q, tied models would cancel one another in that.
+# derivative in `log_q` is taken term by term too. Far from Q, that would cancel.
 _NEAR_Q = 0.01
 
 
@@ -97,13 +97,20 @@ def _sum_terms(terms: Callable[[Array, Array, Array], Array], solved: Solved) ->
     )[0]
 
 
+def _by_log_q_term_by_term(at: Linearization, terms: Array, slopes: Array) -> Array:
+    """How `log_q` moves a sum of terms that scale with q and have these slopes in `log_ratio`."""
+    return at.sum(terms * at.d_log_q) - at.sum(slopes * at.uptake) * at.reweighting
+
+
 def _d_kl_pq(at: Linearization) -> Array:
     q, p, log_ratio, _ = at.measure
-    terms = jnp.where(at.active, _pq_terms(q, p, log_ratio), q)
-    near = at.sum(p * log_ratio * at.d_log_ratio + terms * at.d_log_q)
-    far = at.sum(at.d_p * at.centred(log_ratio)) - at.reweighting
-    value = kl_pq(at.solved)
-    return _unless_infinite(at, value, jnp.where(value < _NEAR_Q, near, far))
+    value, centred = kl_pq(at.solved), at.centred(log_ratio)
+    tangent = at.flow_by_push(centred)
+    if at.moves_log_q:
+        terms = jnp.where(at.active, _pq_terms(q, p, log_ratio), q)
+        near = _by_log_q_term_by_term(at, terms, p * log_ratio)
+        tangent += jnp.where(value < _NEAR_Q, near, at.flow_by_log_q(centred) - at.reweighting)
+    return _unless_infinite(at, value, tangent)
 
 
 @with_tangent(_d_kl_pq)
@@ -114,12 +121,19 @@ def kl_pq(solved: Solved) -> Array:
 
 def _d_kl_qp(at: Linearization) -> Array:
     q, p, log_ratio, _ = at.measure
-    tangent = at.sum(at.surplus * at.d_log_ratio + _qp_terms(q, p, log_ratio) * at.d_log_q)
     value = kl_qp(at.solved)
     if at.tilt.reverse:
         # P is optimal, so as it moves, λ·D falls by as much as the expected risk rises.
-        far = at.tilt.d_regularizer_at_fixed_p(at) - at.risk_of_flow / at.lam
-        tangent = jnp.where((value < _NEAR_Q) & ~at.has_left, tangent, far)
+        tangent = -at.flow_by_push(at.scaled_risks) / at.scaled_lam
+    else:
+        tangent = at.along_push(at.curvature.balanced(at.surplus * at.gain))
+    if at.moves_log_q:
+        by_log_q = _by_log_q_term_by_term(at, _qp_terms(q, p, log_ratio), at.surplus)
+        if at.tilt.reverse:
+            far = at.tilt.d_regularizer_at_fixed_p(at)
+            far -= at.flow_by_log_q(at.scaled_risks) / at.scaled_lam
+            by_log_q = jnp.where((value < _NEAR_Q) & ~at.has_left, by_log_q, far)
+        tangent += by_log_q
     return _unless_infinite(at, value, tangent)
 
 
@@ -133,7 +147,7 @@ def divergence(solved: Solved) -> Array:
 
 
 def _d_ess(at: Linearization) -> Array:
-    d_squares = 2 * at.sum(at.centred(at.measure.p, outside_mass(at.solved)) * at.d_p)
+    d_squares = 2 * at.flow(at.centred(at.measure.p, outside_mass(at.solved)))
     return -(ess(at.solved) ** 2) * d_squares
 
 
@@ -181,10 +195,11 @@ def log_weights(solved: Solved) -> Array:
     return jnp.where(active_models(solved), log_q + measure(solved).log_ratio, -jnp.inf)
 
 
+@with_tangent(lambda at: -at.tilt.d_log_response(at))
 def log_risk(solved: Solved) -> Array:
-    """log(K̄ + L) for a Type-II solution, whose response is 1/(K̄ + L) in the unit λ."""
-    log_unit = jnp.log(lax.stop_gradient(solved.problem.lam))
-    return jnp.where(active_models(solved), log_unit - measure(solved).log_response, jnp.inf)
+    """log(K̄ + L) for a Type-II solution, whose response is proportional to 1/(K̄ + L)."""
+    log_lam = jnp.log(solved.problem.lam)
+    return jnp.where(active_models(solved), log_lam - measure(solved).log_ratio, jnp.inf)
 
 
 Quantity = Callable[[Solved], Any]
@@ -215,7 +230,8 @@ def report(quantity: Quantity, solved: Solved) -> Array:
     status = solved.status(of_objective=quantity is objective)
     # A product makes the derivatives NaN too, and a `where` makes them zero.
     is_bad = (status != Status.OK) & ~solved.is_empty
-    value *= jnp.where(is_bad, jnp.nan, 1).astype(value.dtype)
+    if quantity is not weights:  # Those are NaN already, and this would copy them.
+        value *= jnp.where(is_bad, jnp.nan, 1).astype(value.dtype)
     if quantity in PER_MODEL:
         return value
     return jnp.squeeze(jnp.where(solved.is_empty, jnp.nan, value), sample.axis)

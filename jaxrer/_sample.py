@@ -142,6 +142,12 @@ class Sample:
         values = jnp.broadcast_to(values, choice.marks.shape)
         return jnp.take_along_axis(values, choice.position, self.axis, mode="promise_in_bounds")
 
+    def place(self, value: Array, choice: Choice, like: Array) -> Array:
+        """The transpose of `pick`: zeros, but for the chosen model."""
+        if self.is_split:
+            return jnp.where(choice.marks, value, 0)
+        return jax.linear_transpose(lambda values: self.pick(values, choice), like)(value)[0]
+
     def thinned(self, size: int) -> Self:
         """About `size` evenly spaced models, which represent sorted input as well as shuffled."""
         # An odd stride does not fall in step with a grid whose sides are powers of two.

@@ -16,20 +16,20 @@ if TYPE_CHECKING:
 
 
 class Measure(NamedTuple):
-    """Q and P, model by model. The logarithms are 0 where P has no mass by construction.
+    """Q and P, model by model. `log_ratio` is 0 where P has no mass by construction.
 
     Attributes:
         q: The reference weights.
         p: The solution's weights.
         log_ratio: log(p/q).
-        log_response: The logarithm of how strongly `log_ratio` answers a change in the model's
-            risk, up to a factor common to the row.
+        response: How strongly `log_ratio` answers a change in the model's risk, up to a factor
+            common to the row.
     """
 
     q: Array
     p: Array
     log_ratio: Array
-    log_response: Array
+    response: Array
 
 
 class Tilt(Protocol):
@@ -57,7 +57,7 @@ class Tilt(Protocol):
 
     def log_ratio(self, excess: Array) -> Array: ...
 
-    def log_response(self, log_ratio: Array) -> Array: ...
+    def response(self, excess: Array) -> Array: ...
 
     def log_ratio_from_best(self, best_log_ratio: Array, excess: Array) -> Array:
         """`log_ratio` at any excess, differentiably, given its value at zero excess."""
@@ -71,8 +71,11 @@ class Tilt(Protocol):
 
     def expected_risk(self, problem: Problem) -> Array: ...
 
-    def pushes(self, at: Linearization) -> tuple[Array, Array]:
-        """How p and `log_ratio` answer `at.push`, before the normaliser restores the total."""
+    def gain(self, at: Linearization) -> Array:
+        """How `log_ratio` answers a push, before the normaliser restores the total."""
+
+    def curvature(self, at: Linearization) -> Array:
+        """The same for p."""
 
     def d_log_response(self, at: Linearization) -> Array: ...
 

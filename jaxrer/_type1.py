@@ -106,8 +106,8 @@ class GibbsTilt:
     def log_ratio(self, excess: Array) -> Array:
         return -self.log_z - excess
 
-    def log_response(self, log_ratio: Array) -> Array:
-        return jnp.zeros_like(log_ratio)
+    def response(self, excess: Array) -> Array:
+        return jnp.ones_like(self.log_z)
 
     def log_ratio_from_best(self, best_log_ratio: Array, excess: Array) -> Array:
         return best_log_ratio - excess
@@ -127,9 +127,11 @@ class GibbsTilt:
 
     # Derivatives.
 
-    def pushes(self, at: Linearization) -> tuple[Array, Array]:
-        gain = at.scaled_lam**-2
-        return at.push(at.measure.p * gain), at.push(gain)
+    def gain(self, at: Linearization) -> Array:
+        return at.scaled_lam**-2
+
+    def curvature(self, at: Linearization) -> Array:
+        return at.measure.p * at.gain
 
     def d_log_response(self, at: Linearization) -> Array:
         return jnp.zeros_like(at.lam)

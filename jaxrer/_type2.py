@@ -24,12 +24,13 @@ from jaxrer._passes import Cost
 from jaxrer._problem import Models, Problem
 from jaxrer._solution import Solution, solve
 from jaxrer._status import Status, first_failure
+from jaxrer._tuning import tuning
 
 _MAX_STEPS = 100
 # The residual at which we stop, in units of machine epsilon times the slack.
 _TOLERANCE = 8
-# Samples of at least the first size start from the root of a subsample of the second.
-_WARM_START_FROM, _WARM_START_SIZE = 2**16, 2**12
+# Large samples start from the root of a subsample of this size.
+_WARM_START_SIZE = 2**12
 
 
 def type2(
@@ -182,7 +183,7 @@ def _start(problem: Problem) -> _Iterate:
     error = jnp.where(problem.status == Status.OK, jnp.inf, zeros)
     cold = _Iterate(zeros + 1, zeros, error, zeros, jnp.zeros_like(problem.status))
     sample = problem.sample
-    if sample.risks.shape[sample.axis] < _WARM_START_FROM:
+    if sample.risks.shape[sample.axis] < tuning().warm_start_from:
         return cold
     # The subsample will have missed the best model, so put its pole back.
     thinned = dataclasses.replace(problem, sample=sample.thinned(_WARM_START_SIZE))
@@ -215,9 +216,9 @@ def _find_tilt(problem: Problem) -> "ReverseTilt":
         start = _select(has_left, pinned, start)
 
     # Two loops, so that `jit` drops the second when only the objective is used.
-    is_split = problem.sample.is_split
-    rough = _iterate(problem, start, least_mass, rough=not is_split)
-    root = rough if is_split else _iterate(problem, rough, least_mass, rough=False)
+    in_stages = problem.saves_passes
+    rough = _iterate(problem, start, least_mass, rough=in_stages)
+    root = _iterate(problem, rough, least_mass, rough=False) if in_stages else rough
     return ReverseTilt(
         gap=root.gap,
         slack=root.slack,
@@ -225,7 +226,7 @@ def _find_tilt(problem: Problem) -> "ReverseTilt":
         lift=None if problem.sample.log_q is None else _lift(problem, root, least_mass),
         outside_mass=outside_mass,
         status=_status(root, rough=False),
-        objective_status=_status(rough, rough=not is_split),
+        objective_status=_status(rough, rough=in_stages),
         steps=root.steps,
     )
 
@@ -283,11 +284,13 @@ class ReverseTilt:
 
     def log_ratio(self, excess: Array) -> Array:
         lift = 0 if self.lift is None else jnp.where(excess == 0, self.lift, 0)
-        near_one = jnp.log1p(excess - self.slack)
-        return lift - jnp.where(self.gap > 0.5, near_one, jnp.log(self.gap + excess))
+        distance = self.gap + excess
+        # What rounding took from a distance near one. This costs half as much as `log1p`.
+        lost = jnp.where((self.gap > 0.5) & (distance < 2), excess - self.slack - (distance - 1), 0)
+        return lift - jnp.log(distance) - lost / distance
 
-    def log_response(self, log_ratio: Array) -> Array:
-        return log_ratio
+    def response(self, excess: Array) -> Array:
+        return 1 / (self.gap + excess)
 
     def log_ratio_from_best(self, best_log_ratio: Array, excess: Array) -> Array:
         distance = jnp.exp(-best_log_ratio) + excess
@@ -336,44 +339,59 @@ class ReverseTilt:
     #     dK̄ = (dλ/λ² + Σ r dq − Σ q r² dL) / Σ q r².
 
     def d_normalizer(self, at: Linearization) -> Array:
-        return _d_normalizer_and_risk(at)[0]
+        return _d_normalizer_and_risk(at)[0] - _d_mean_risk(at)
 
     def d_expected_risk(self, at: Linearization) -> Array:
-        return _d_normalizer_and_risk(at)[1]
+        return _d_normalizer_and_risk(at)[1] + _d_mean_risk(at)
 
     def d_log_response(self, at: Linearization) -> Array:
-        tangent = -_response(at) * at.d_scaled_risks - at.uptake * _imbalance(at)
+        tangent = -at.uptake * _inflow(at)
+        if at.moves_any_risk:
+            tangent -= at.answer(at.d_scaled_risks, is_tangent=True) * at.scaled_lam
         return jnp.where(at.active, tangent, 0)
 
-    def pushes(self, at: Linearization) -> tuple[Array, Array]:
-        response = _response(at)
-        push = at.push(response)
-        return at.measure.q * response * push, push / at.scaled_lam
+    def gain(self, at: Linearization) -> Array:
+        return at.measure.response / at.scaled_lam
+
+    def curvature(self, at: Linearization) -> Array:
+        # Two forms of one product. The first is free of λ, but its q may underflow.
+        q, p, _, response = at.measure
+        return jnp.where(
+            response < 1 / jnp.finfo(q.dtype).eps, q * response * response, p * at.gain
+        )
 
     def d_regularizer_at_fixed_p(self, at: Linearization) -> Array:
-        return -at.sum(at.measure.q * at.measure.log_ratio * at.d_log_q)
+        return -at.d_mean_under_q(at.measure.log_ratio)
+
+
+def _inflow(at: Linearization) -> Array:
+    """The mass that λ and Q would add to P if K̄ stood still."""
+    return at.d_lam / at.lam + at.reweighting
+
+
+def _d_mean_risk(at: Linearization) -> Array:
+    """The risks' part of dE_P[L], and of −dK̄."""
+    if not at.moves_risks:
+        return at.d_outside_risk
+    return at.sum(at.curvature.shares * at.d_risks) + at.d_outside_risk
 
 
 def _d_normalizer_and_risk(at: Linearization) -> tuple[Array, Array]:
-    """K̄ + E_P[L] = λ·Q(L < ∞) (Lemma 6). The one that moves less with λ gives the other."""
-    slope = at.at_pivot(at.uptake) * jnp.exp(-at.at_pivot(at.measure.log_response))
-    d_normalizer = at.unit * slope * _imbalance(at) - at.d_origin
-    d_risk = at.d_risk_at_fixed_p + at.risk_of_flow
+    """The parts of dK̄ and dE_P[L] that come from λ and Q.
+
+    K̄ + E_P[L] = λ·Q(L < ∞) (Lemma 6). The one that moves less with λ gives the other.
+    """
+    slope = at.curvature.compliance / at.scaled_lam
+    d_normalizer = at.unit * slope * _inflow(at)
+    d_risk = at.unit * at.flow_by_log_q(at.scaled_risks)
+    d_sum = jnp.zeros_like(at.lam)
     infinite_q = jnp.where(at.active, 0, at.measure.q)
-    d_sum = at.d_lam * (1 - at.sum(infinite_q)) - at.lam * at.sum(infinite_q * at.d_log_q)
+    if at.moves_lam:
+        d_risk += at.sum(at.curvature.flow(at.scaled_risks) * at.scaled_risks) * at.d_lam
+        d_sum += at.d_lam * (1 - at.sum(infinite_q))
+    if at.moves_log_q:
+        d_sum -= at.lam * at.sum(infinite_q * at.d_log_q)
     return (
         jnp.where(slope < 0.5, d_normalizer, d_sum - d_risk),
         jnp.where(slope < 0.5, d_sum - d_normalizer, d_risk),
     )
-
-
-def _imbalance(at: Linearization) -> Array:
-    """λ times the numerator of dK̄, with the risks' changes measured from `at.d_origin`."""
-    by_risks = at.sum(at.measure.p * _response(at) * at.d_scaled_risks)
-    return at.d_lam / at.lam + at.reweighting - by_risks
-
-
-def _response(at: Linearization) -> Array:
-    """r in the unit λ. Only the pivot and its ties can overflow, and they get no push from λ."""
-    ceiling = 0.6 * math.log(jnp.finfo(at.lam.dtype).max)
-    return jnp.exp(jnp.minimum(at.measure.log_response, ceiling))

@@ -61,6 +61,15 @@ def test_every_output_against_the_oracle(solver):
 def test_every_output_with_an_outside_model():
     for lam in (2e-3, 0.2, 2.0, 2e3):
         check(jaxrer.type2, risks=[1, 2, 1.5, 3], log_q=[0, 1, 0, 0], lam=lam, outside_risk=0.5)
+    # The best model is denser under P than under Q, and its weight is linear in λ.
+    check(jaxrer.type2, risks=[0.6, 1.3, 3.5, 1.8], log_q=[0, -1, 0, 0], lam=0.3, outside_risk=0.4)
+
+
+def test_every_output_when_one_model_holds_nearly_all_of_q(solver):
+    rng = np.random.default_rng(0)
+    for _ in range(20):
+        risks, log_q = rng.chisquare(2, 4), rng.normal(0, 30, 4)
+        check(solver, risks=risks, log_q=log_q, lam=np.ptp(risks) * 10 ** rng.uniform(-3, 3))
 
 
 def test_second_derivatives_agree_in_all_four_orders(solver):
@@ -153,3 +162,20 @@ def test_the_best_of_very_many_models_has_an_accurate_gradient(solver):
     found = gradient(risks)
     with jax.enable_x64():
         assert_derivative(found, np.asarray(gradient(risks.astype(float))))
+
+
+@pytest.mark.parametrize("lam", [0.05, 10.0])
+def test_the_weights_of_very_many_models_have_accurate_derivatives_in_both_modes(solver, lam):
+    rng = np.random.default_rng(0)
+    risks, direction = np.float32([rng.chisquare(5, 2**18), 1 + rng.normal(size=2**18)])
+
+    @jax.jit
+    def both_modes(risks, direction):
+        forward = jax.linearize(lambda risks: solver(risks, lam).weights, risks)[1]
+        return forward(direction), *jax.linear_transpose(forward, risks)(direction)
+
+    with jax.enable_x64():
+        wanted = np.asarray(both_modes(risks.astype(float), direction.astype(float))[0])
+    # The Jacobian is the objective's Hessian, and so symmetric.
+    for found in both_modes(risks, direction):
+        assert_derivative(found, wanted)

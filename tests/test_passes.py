@@ -46,3 +46,11 @@ def test_the_objective_of_a_large_sample_needs_no_large_temporary(solver, option
     objective = jax.jit(lambda risks, more: solver(risks, 1.0, favor=favor, **more).objective)
     compiled = objective.lower(risks, arrays.get(option, {})).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < (1e6 if solver is jaxrer.type2 else 4e6)
+
+
+def test_a_gradient_through_the_weights_holds_few_copies_of_the_sample(solver):
+    risks = jax.ShapeDtypeStruct((3_000_000,), jnp.float32)
+    gradient = jax.jit(jax.grad(lambda risks: jnp.sum(solver(risks, 1.0).weights ** 2)))
+    assert (
+        gradient.lower(risks).compile().memory_analysis().temp_size_in_bytes < 3.5 * 4 * risks.size
+    )

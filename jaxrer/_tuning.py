@@ -1,0 +1,55 @@
+"""The sizes at which one way of working overtakes another. They affect speed and rounding only.
+
+A CPU waits on memory. An accelerator waits on the host, which launches each kernel and reads back
+the condition of each loop and branch, so it wants fewer and larger steps.
+"""
+
+from typing import NamedTuple
+
+import jax
+
+
+class Tuning(NamedTuple):
+    """Sizes for one kind of device.
+
+    Attributes:
+        branch_from: On fewer risks, a branch or a second loop costs more than the passes that it skips.
+        warm_start_from: On fewer risks in a row, solving a subsample first does not pay.
+        bin_copies: Neighbours go to different copies of a histogram, so as not to wait on one sum.
+        weighted_bin_copies: The same with `log_q`, whose histogram is larger.
+        pairs_at_once: How many pairs of a λ and a model a path solves together.
+        one_lam_from: From this many models on, a path takes one λ at a time.
+        block_numbers: What a block of losses may compute, counting every intermediate.
+    """
+
+    branch_from: int
+    warm_start_from: int
+    bin_copies: int
+    weighted_bin_copies: int
+    pairs_at_once: int
+    one_lam_from: int
+    block_numbers: int
+
+
+CPU = Tuning(
+    branch_from=2**10,
+    warm_start_from=2**16,
+    bin_copies=4,
+    weighted_bin_copies=1,
+    pairs_at_once=2**18,
+    one_lam_from=2**14,
+    block_numbers=2**24,
+)
+ACCELERATOR = Tuning(
+    branch_from=2**24,
+    warm_start_from=2**26,
+    bin_copies=64,
+    weighted_bin_copies=8,
+    pairs_at_once=2**26,
+    one_lam_from=2**26,
+    block_numbers=2**28,
+)
+
+
+def tuning() -> Tuning:
+    return CPU if jax.default_backend() == "cpu" else ACCELERATOR
