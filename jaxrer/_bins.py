@@ -15,15 +15,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrer._devices import by_shard, map_shards
+from jaxrer._tuning import tuning
 
 _MANTISSA_BITS = 23
 # log₂ of the bins in an octave. Weights that span hundreds in the log let exp(−excess/λ) matter at
 # exponents of hundreds, which takes narrower bins.
 _EQUAL_BITS, _WEIGHTED_BITS = 6, 9
 # How many values share one running sum. A longer one would lose digits, or overflow its limbs.
-_CHUNK = 2**16
-# Neighbours go to different copies of the table, so that sorted values do not wait on one sum.
-_COPIES = 4
+_RUN = 2**16
 _LIMB = 2.0**15
 
 
@@ -74,7 +73,7 @@ class Bins:
             log_scale = jnp.where(masses > 0, log_scale, -jnp.inf).astype(shift.dtype)
             new_scale = _largest(index, log_scale)
             masses *= _relative(log_scale, new_scale[index])
-        moved = Bins(_totals(index, _moments(masses, offset), bits), new_scale)
+        moved = Bins(_totals(index, _moments(masses, offset), bits, len(index)), new_scale)
         if weighted != (self.log_scale is not None):
             return moved
         # Most merges leave the minimum where it was, and need add no rounding.
@@ -99,11 +98,10 @@ def count(risks: Array, best_risk: Array, kept: Array | None, axis_name: Hashabl
     def of_chunk(risks: Array, kept: Array | None = None) -> Array:
         index, offset = _locate(excess_over(best_risk, risks), _EQUAL_BITS)
         masses = jnp.ones_like(offset) if kept is None else kept.astype(jnp.float32)
-        copies = max(math.ceil(len(risks) / _CHUNK), 1)
-        return _totals(index, _moments(masses, offset), _EQUAL_BITS, copies)
+        return _totals(index, _moments(masses, offset), _EQUAL_BITS)
 
     arrays = (risks,) if kept is None else (risks, kept)
-    return Bins(_sum_over_chunks(of_chunk, _COPIES * _CHUNK, arrays, axis_name), None)
+    return Bins(_sum_over_chunks(of_chunk, tuning().bin_copies, arrays, axis_name), None)
 
 
 def excess_over(best_risk: Array, risks: Array) -> Array:
@@ -126,19 +124,22 @@ def weigh(excess: Array, log_mass: Array, axis_name: Hashable | None) -> Bins:
         # Equal masses all round the same way in a float sum, so take the total from integers.
         high = jnp.floor(masses * _LIMB)
         limbs = jnp.stack([high, jnp.round((masses * _LIMB - high) * _LIMB)], -1)
-        high, low = _totals(index, limbs.astype(jnp.uint32), _WEIGHTED_BITS).astype(jnp.float32).T
+        high, low = _totals(index, limbs.astype(jnp.uint32), _WEIGHTED_BITS).T
         exact = (high + low / _LIMB) / _LIMB
         return sums * jnp.where(sums[:, 0] > 0, exact / sums[:, 0], 0)[:, None]
 
-    return Bins(_sum_over_chunks(of_chunk, _CHUNK, (excess, log_mass), axis_name), log_scale)
+    copies = tuning().weighted_bin_copies
+    return Bins(_sum_over_chunks(of_chunk, copies, (excess, log_mass), axis_name), log_scale)
 
 
 def _sum_over_chunks(
     of_chunk: Callable[..., Array],
-    chunk: int,
+    copies: int,
     arrays: tuple[Array, ...],
     axis_name: Hashable | None,
 ) -> Array:
+    chunk = copies * _RUN
+
     def of_shard(*arrays: Array) -> Array:
         def add(total: Array, parts: list[Array]) -> tuple[Array, None]:
             # Without the barrier, XLA scatters straight into the total: one long running sum.
@@ -184,11 +185,13 @@ def _moments(masses: Array, offset: Array) -> Array:
     return rows
 
 
-def _totals(index: Array, rows: Array, bits: int, copies: int = 1) -> Array:
-    size = _num_bins(bits)
+def _totals(index: Array, rows: Array, bits: int, run: int = _RUN) -> Array:
+    """Sums the rows in each bin, with a copy of the table for each `run` of them."""
+    size, copies = _num_bins(bits), max(math.ceil(len(index) / run), 1)
     index += jnp.arange(len(index), dtype=index.dtype) % copies * size
     empty = jnp.zeros((copies * size, rows.shape[1]), rows.dtype)
-    first, *others = jnp.split(empty.at[index].add(rows, mode="promise_in_bounds"), copies)
+    tables = empty.at[index].add(rows, mode="promise_in_bounds").astype(jnp.float32)
+    first, *others = jnp.split(tables, copies)
     return sum(others, first)
 
 

@@ -19,12 +19,8 @@ from jaxrer._passes import max_over_batch
 from jaxrer._solution import Solution, Solver, unpacked
 from jaxrer._status import Status, raise_on_failure
 from jaxrer._summary import Summary, for_each_row, summary_of
+from jaxrer._tuning import tuning
 from jaxrer._type2 import type2
-
-# How many pairs of a λ and a model are solved together. All wait for the slowest λ among them.
-_PAIRS_AT_ONCE = 2**18
-# From this many models on, it is faster to take one λ at a time.
-_ALONE_FROM = 2**14
 
 Scalars = dict[str, Array]
 # From a solver's array arguments and a 1-D array of λ to the scalars, with λ along their last axis.
@@ -212,8 +208,9 @@ def _sweep_row(
 
 
 def _over_lams(solve: Callable[[Array], Scalars], lams: Array, num_models: int) -> Scalars:
-    batches = -(-len(lams) * num_models // _PAIRS_AT_ONCE)
-    size = max(-(-len(lams) // max(batches, 1)), 1) if num_models < _ALONE_FROM else 1
+    # Each batch waits for its slowest λ.
+    batches = -(-len(lams) * num_models // tuning().pairs_at_once)
+    size = max(-(-len(lams) // max(batches, 1)), 1) if num_models < tuning().one_lam_from else 1
     # Padding to whole batches spares the compiler a second copy of the solver.
     padded = jnp.pad(lams, (0, -len(lams) % size), constant_values=1)
     scalars = lax.map(solve, padded, batch_size=size)

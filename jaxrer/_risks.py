@@ -15,11 +15,10 @@ from jaxrer._devices import by_shard, map_shards
 from jaxrer._inputs import leading_size, positive_int
 from jaxrer._linearization import moves
 from jaxrer._references import Reference, model_by_index
+from jaxrer._tuning import tuning
 
 Loss = Callable[[Any, Any], Array]
 
-# The numbers that one block may compute, counting every intermediate of the loss.
-_CPU_BUDGET, _ACCELERATOR_BUDGET = 2**24, 2**28
 # A short loss fuses no better than a longer one, so its blocks must be no larger.
 _LEAST_PER_PAIR = 30
 # Large models gain nothing from sharing a block, so their own numbers count this many times.
@@ -207,7 +206,7 @@ def _block_sizes(
     per_model = numbers(2) - 2 * growth + sum(leaf.size for leaf in jax.tree.leaves(model))
     per_pair = max(growth, _LEAST_PER_PAIR)
     num_models, num_examples = (jax.tree.leaves(tree)[0].shape[1] for tree in (items, data))
-    budget = _CPU_BUDGET if jax.default_backend() == "cpu" else _ACCELERATOR_BUDGET
+    budget = tuning().block_numbers
 
     if example_block is None:
         pairs = budget // per_pair
