@@ -53,13 +53,15 @@ def _log_permutohedral_size(dim: int, eps: float) -> float:
 
 def _points_within(basis: np.ndarray, reach: float) -> np.ndarray:
     """Fincke–Pohst enumeration: an upper-triangular basis fixes one coordinate at a time."""
-    points = np.zeros((1, len(basis)))
+    # Coordinates are rows, which NumPy runs through fastest.
+    points = np.zeros((len(basis), 1))
     for i in reversed(range(len(basis))):
-        room = np.sqrt(np.maximum(reach**2 - np.sum(points[:, i + 1 :] ** 2, axis=1), 0))
-        first = np.ceil((-room - points[:, i]) / basis[i, i])
-        counts = (np.floor((room - points[:, i]) / basis[i, i]) - first + 1).astype(int)
-        steps = np.arange(counts.sum()) + np.repeat(first - (np.cumsum(counts) - counts), counts)
-        points = np.repeat(points, counts, axis=0)
+        room = np.sqrt(np.maximum(reach**2 - np.sum(points[i + 1 :] ** 2, axis=0), 0))
+        first = np.ceil((-room - points[i]) / basis[i, i])
+        counts = (np.floor((room - points[i]) / basis[i, i]) - first + 1).astype(int)
+        steps = np.repeat(first - (np.cumsum(counts) - counts), counts)
+        steps += np.arange(len(steps))
+        points = np.repeat(points, counts, axis=1)
         for row in range(i + 1):
-            points[:, row] += steps * basis[row, i]
-    return points
+            points[row] += steps * basis[row, i]
+    return points.T

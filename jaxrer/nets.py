@@ -77,8 +77,9 @@ def ball(dim: int, radius: float, eps: float, *, max_bytes: int = _MAX_BYTES) ->
     )
     points = _lattices.cover(dim, (eps - 2 * margin) / radius)
     # Projection onto the ball moves a point no further from any point of the ball.
-    points *= (radius - margin) / np.maximum(np.linalg.norm(points, axis=1, keepdims=True), 1)
-    return jnp.asarray(points.astype(_dtype()))
+    lengths = np.sqrt(np.einsum("ij,ij->i", points, points))
+    scales = (radius - margin) / np.maximum(lengths, 1, out=lengths)
+    return jnp.asarray(np.multiply(points, scales[:, None], np.empty(points.shape, _dtype())))
 
 
 def greedy(points: Any, eps: float, *, log_q: ArrayLike | None = None) -> tuple[Any, Array]:
