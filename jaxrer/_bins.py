@@ -141,13 +141,14 @@ def _sum_over_chunks(
     chunk = copies * _RUN
 
     def of_shard(*arrays: Array) -> Array:
-        def add(total: Array, parts: list[Array]) -> tuple[Array, None]:
+        def add(index: Array, total: Array) -> Array:
+            parts = (lax.dynamic_slice_in_dim(x, index * chunk, chunk) for x in arrays)
             # Without the barrier, XLA scatters straight into the total: one long running sum.
-            return total + lax.optimization_barrier(of_chunk(*parts)), None
+            return total + lax.optimization_barrier(of_chunk(*parts))
 
-        covered = len(arrays[0]) // chunk * chunk
-        last = of_chunk(*(x[covered:] for x in arrays))
-        return lax.scan(add, last, [x[:covered].reshape(-1, chunk) for x in arrays])[0]
+        count = len(arrays[0]) // chunk
+        last = of_chunk(*(x[count * chunk :] for x in arrays))
+        return lax.fori_loop(0, count, add, last) if count else last
 
     total = map_shards(of_shard, *by_shard(arrays)).sum(0)
     return total if axis_name is None else lax.psum(total, axis_name)

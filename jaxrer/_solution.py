@@ -285,9 +285,9 @@ def _log_density_ratio(solution: Solution, risks: Array) -> Array:
     min_risk, lam, best_log_ratio = (jnp.where(is_empty, 1, row) for row in rows)
 
     is_worst = sample.signed(risks) == jnp.inf
-    finite = jnp.where(is_worst | is_empty, min_risk, risks.astype(sample.dtype))
+    difference = jnp.where(is_worst | is_empty, 0, risks.astype(sample.dtype) - min_risk)
     # A calibrated λ can be exactly zero.
-    excess = sample.signed(finite - min_risk) / jnp.maximum(lam, jnp.finfo(lam.dtype).tiny)
+    excess = sample.signed(difference) / jnp.maximum(lam, jnp.finfo(lam.dtype).tiny)
     log_ratio = solution._rows.tilt.log_ratio_from_best(best_log_ratio, excess)
     return jnp.where(is_empty, jnp.nan, log_ratio + jnp.where(is_worst, -jnp.inf, 0))
 

@@ -13,7 +13,7 @@ class Tuning(NamedTuple):
     """Sizes for one kind of device.
 
     Attributes:
-        branch_from: On fewer risks, a branch or a second loop costs more than the passes that it skips.
+        branch_from: On fewer risks, a branch or a loop costs more than the passes that it skips.
         warm_start_from: On fewer risks in a row, solving a subsample first does not pay.
         bin_copies: Neighbours go to different copies of a histogram, so as not to wait on one sum.
         weighted_bin_copies: The same with `log_q`, whose histogram is larger.
@@ -45,8 +45,8 @@ ACCELERATOR = Tuning(
     warm_start_from=2**26,
     bin_copies=64,
     weighted_bin_copies=8,
-    pairs_at_once=2**26,
-    one_lam_from=2**26,
+    pairs_at_once=2**24,
+    one_lam_from=2**24,
     block_numbers=2**28,
 )
 
