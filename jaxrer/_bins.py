@@ -92,6 +92,11 @@ def usual_occupancies(*, weighted: bool) -> list[int]:
     return [octaves << (_WEIGHTED_BITS if weighted else _EQUAL_BITS) for octaves in (16, 32)]
 
 
+def chunk_size(*, weighted: bool) -> int:
+    """How many values one scatter takes."""
+    return _RUN * (tuning().weighted_bin_copies if weighted else tuning().bin_copies)
+
+
 def count(risks: Array, best_risk: Array, kept: Array | None, axis_name: Hashable | None) -> Bins:
     """The histogram of the kept values of a 1-D array, or of all."""
 
@@ -101,7 +106,7 @@ def count(risks: Array, best_risk: Array, kept: Array | None, axis_name: Hashabl
         return _totals(index, _moments(masses, offset), _EQUAL_BITS)
 
     arrays = (risks,) if kept is None else (risks, kept)
-    return Bins(_sum_over_chunks(of_chunk, tuning().bin_copies, arrays, axis_name), None)
+    return Bins(_sum_over_chunks(of_chunk, chunk_size(weighted=False), arrays, axis_name), None)
 
 
 def excess_over(best_risk: Array, risks: Array) -> Array:
@@ -128,18 +133,16 @@ def weigh(excess: Array, log_mass: Array, axis_name: Hashable | None) -> Bins:
         exact = (high + low / _LIMB) / _LIMB
         return sums * jnp.where(sums[:, 0] > 0, exact / sums[:, 0], 0)[:, None]
 
-    copies = tuning().weighted_bin_copies
-    return Bins(_sum_over_chunks(of_chunk, copies, (excess, log_mass), axis_name), log_scale)
+    chunk = chunk_size(weighted=True)
+    return Bins(_sum_over_chunks(of_chunk, chunk, (excess, log_mass), axis_name), log_scale)
 
 
 def _sum_over_chunks(
     of_chunk: Callable[..., Array],
-    copies: int,
+    chunk: int,
     arrays: tuple[Array, ...],
     axis_name: Hashable | None,
 ) -> Array:
-    chunk = copies * _RUN
-
     def of_shard(*arrays: Array) -> Array:
         def add(index: Array, total: Array) -> Array:
             parts = (lax.dynamic_slice_in_dim(x, index * chunk, chunk) for x in arrays)

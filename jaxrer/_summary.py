@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.custom_batching import sequential_vmap
 from jax.typing import ArrayLike
 
 from jaxrer import _bins, _inputs
@@ -143,7 +144,10 @@ def _summarize(sample: Sample) -> Summary:
 
     def summarize_rows(sample: Sample) -> Summary:
         rows = dataclasses.replace(jax.tree.map(as_rows, sample), axis=-1)
-        return for_each_row(_summarize_row, len(sample.batch_shape))(rows)
+        # A scatter over many rows is slower, so a row that fills a chunk goes alone.
+        is_long = sample.size >= _bins.chunk_size(weighted=False) and not sample.is_split
+        summarize_row = sequential_vmap(_summarize_row) if is_long else _summarize_row
+        return for_each_row(summarize_row, len(sample.batch_shape))(rows)
 
     return on_auto_axes(summarize_rows, batch_spec(sample.risks, sample.axis), sample)
 
