@@ -22,6 +22,9 @@ from jaxrer._summary import Summary, for_each_row, summary_of
 from jaxrer._tuning import tuning
 from jaxrer._type2 import type2
 
+# Up to these sizes, with equal weights and with `log_q`, the bins are no faster than the sample.
+_DIRECT_UP_TO, _WEIGHTED_DIRECT_UP_TO = 12_000, 2**15
+
 Scalars = dict[str, Array]
 # From a solver's array arguments and a 1-D array of λ to the scalars, with λ along their last axis.
 Sweep = Callable[[dict[str, Any], Array], Scalars]
@@ -109,7 +112,9 @@ def _path_of_summary(solver: Solver, summary: Summary, options: dict[str, Any], 
 def _path_of_risks(solver: Solver, static: Any, arrays: dict[str, Any], lam: Array) -> Path:
     def exact(arrays: dict[str, Any], lams: Array) -> Scalars:
         solve = jax.checkpoint(lambda lam: _scalars(solver(lam=lam, **arrays, **dict(static))))
-        return _over_lams(solve, lams, arrays["risks"].size)
+        size = sample.risks.size
+        alone = sample.log_q is None and size >= tuning().one_lam_from
+        return _over_lams(solve, lams, size, alone=alone)
 
     def binned(arrays: dict[str, Any], lams: Array) -> Scalars:
         summary = summary_of(_inputs.sample_of(arrays["risks"], arrays | dict(static)))
@@ -117,7 +122,7 @@ def _path_of_risks(solver: Solver, static: Any, arrays: dict[str, Any], lam: Arr
         return _sweep_summary(solver, summary, options, lams)
 
     sample = _inputs.sample_of(arrays["risks"], arrays | dict(static))
-    is_small = sample.size <= 2 * usual_occupancies(weighted=sample.log_q is not None)[-1]
+    is_small = sample.size <= (_DIRECT_UP_TO if sample.log_q is None else _WEIGHTED_DIRECT_UP_TO)
     sweep = exact if is_small else _with_exact_derivatives(binned, exact)
     lams, batch = lam.astype(sample.dtype).ravel(), batch_spec(sample.risks, sample.axis)
     return _as_path(on_auto_axes(sweep, batch, arrays, lams), lam.shape)
@@ -207,10 +212,12 @@ def _sweep_row(
     return _over_lams(solve, lams, risks.size)
 
 
-def _over_lams(solve: Callable[[Array], Scalars], lams: Array, num_models: int) -> Scalars:
+def _over_lams(
+    solve: Callable[[Array], Scalars], lams: Array, num_models: int, *, alone: bool = False
+) -> Scalars:
     # Each batch waits for its slowest λ.
     batches = -(-len(lams) * num_models // tuning().pairs_at_once)
-    size = max(-(-len(lams) // max(batches, 1)), 1) if num_models < tuning().one_lam_from else 1
+    size = 1 if alone else max(-(-len(lams) // max(batches, 1)), 1)
     # Padding to whole batches spares the compiler a second copy of the solver.
     padded = jnp.pad(lams, (0, -len(lams) % size), constant_values=1)
     scalars = lax.map(solve, padded, batch_size=size)

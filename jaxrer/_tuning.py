@@ -18,7 +18,7 @@ class Tuning(NamedTuple):
         bin_copies: Neighbours go to different copies of a histogram, so as not to wait on one sum.
         weighted_bin_copies: The same with `log_q`, whose histogram is larger.
         pairs_at_once: How many pairs of a λ and a model a path solves together.
-        one_lam_from: From this many models on, a path takes one λ at a time.
+        one_lam_from: From this many models of equal weight on, a path takes one λ at a time.
         block_numbers: What a block of losses may compute, counting every intermediate.
     """
 

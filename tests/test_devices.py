@@ -21,7 +21,7 @@ from tests.oracle import exact
 
 pytestmark = pytest.mark.slow
 
-SIZE = 2**13 + 4
+SIZE = 3 * 2**12 + 4
 RISKS = np.float32(np.random.default_rng(0).chisquare(5, SIZE))
 MOVES = re.compile(r"\[([\d,]*)\]\S* (?:all-gather|all-to-all|collective-permute)")
 

@@ -120,7 +120,7 @@ def test_derivatives_in_lam_and_in_the_risks():
         found = sweep(risks, lams)
         return jnp.sum(found["objective"] + jnp.log(found["ess"]))
 
-    risks, lams = RISKS[:5000], jnp.array([1.0, 10.0])
+    risks, lams = RISKS[:13_000], jnp.array([1.0, 10.0])
     found, wanted = (
         jax.jit(jax.grad(functools.partial(total, sweep), (0, 1)))(risks, lams)
         for sweep in (
