@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,14 @@ _LEAST_PER_PAIR = 30
 _MODEL_WEIGHT = 8
 # Fewer examples than this would leave a large model's matrix products bound by memory traffic.
 _ENOUGH_EXAMPLES = 256
+# Without a derivative no intermediate is kept, so a block can be this many times as large.
+_FORWARD_FACTOR = 4
+
+
+class _Blocks(NamedTuple):
+    models: int
+    differentiated_models: int
+    examples: int
 
 
 def empirical_risk(
@@ -100,10 +108,8 @@ def _risks(
     """The risk of each item, which is a model, or else what `model_of` makes one from."""
     num_examples = leading_size("data", data)
     items, data = by_shard(items), by_shard(data)
-    model_block, example_block = _block_sizes(
-        loss, model_of, items, data, model_block, example_block
-    )
-    full_blocks, remainder = map_shards(partial(_split, size=example_block), data)
+    blocks = _block_sizes(loss, model_of, items, data, model_block, example_block)
+    full_blocks, remainder = map_shards(partial(_split, size=blocks.examples), data)
 
     def total_loss(model: Any, examples: Any) -> Array:
         losses = jax.vmap(loss, (None, 0))(model, examples)
@@ -115,28 +121,29 @@ def _risks(
             total += lax.map(jax.checkpoint(partial(total_loss, model)), full_blocks).sum()
         return total
 
-    def risk_of_model(model: Any) -> Array:
+    def risk_of_item(item: Any) -> Array:
+        model = item if model_of is None else model_of(item)
         totals = map_shards(partial(total_on_shard, model), full_blocks, remainder)
         return totals.sum() / num_examples
 
-    def for_each(function: Callable[[Any], Any], items: Any) -> Any:
-        in_blocks = partial(lax.map, jax.checkpoint(function), batch_size=model_block)
-        return map_shards(in_blocks, items)
-
-    if model_of is None:
-        return _with_early_gradients(for_each, risk_of_model, items).reshape(-1)
-    return for_each(lambda item: risk_of_model(model_of(item)), items).reshape(-1)
+    return _with_early_gradients(risk_of_item, items, blocks).reshape(-1)
 
 
-def _with_early_gradients(
-    for_each: Callable[..., Any], risk: Callable[[Any], Array], models: Any
-) -> Array:
-    """`for_each(risk, models)`, taking each gradient with its value to save a forward pass."""
+def _for_each(function: Callable[[Any], Any], items: Any, block: int) -> Any:
+    return map_shards(partial(lax.map, jax.checkpoint(function), batch_size=block), items)
+
+
+def _with_early_gradients(risk: Callable[[Any], Array], models: Any, blocks: _Blocks) -> Array:
+    """Each model's risk, taking each gradient with its value to save a forward pass."""
     one_model = jax.tree.map(lambda x: jnp.zeros_like(x, shape=x.shape[2:]), models)
-    closed_risk, captured = jax.closure_convert(risk, one_model)
+    # `jax.closure_convert` would leave traced integers and keys behind, for the rule to leak.
+    traced = jax.make_jaxpr(risk)(one_model)
 
-    def risks(models: Any, captured: Any) -> Array:
-        return for_each(lambda model: closed_risk(model, *captured), models)
+    def closed_risk(model: Any, captured: list[Any]) -> Array:
+        return jax.core.eval_jaxpr(traced.jaxpr, captured, *jax.tree.leaves(model))[0]
+
+    def risks(block: int, models: Any, captured: Any) -> Array:
+        return _for_each(lambda model: closed_risk(model, captured), models, block)
 
     def jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
         leaves, structure = jax.tree.flatten(primals)
@@ -145,21 +152,21 @@ def _with_early_gradients(
         def with_moved(leaves: list[Array], moved: dict[int, Array]) -> Any:
             return jax.tree.unflatten(structure, (dict(enumerate(leaves)) | moved).values())
 
-        # A gradient in the data for every model would be far too large to keep.
+        # A gradient in the data or the reference for every model would be far too large to keep.
         if any(map(moves, tangents[1])):
             point = {i: leaves[i] for i in moving}
-            return jax.jvp(lambda moved: risks(*with_moved(leaves, moved)), (point,), (moving,))
+            in_blocks = partial(risks, blocks.differentiated_models)
+            return jax.jvp(lambda moved: in_blocks(*with_moved(leaves, moved)), (point,), (moving,))
 
         def value_and_gradient(model: Any) -> tuple[Array, dict[int, Array]]:
             leaves = jax.tree.leaves((model, primals[1]))
 
             def of_moved(moved: dict[int, Array]) -> Array:
-                model, captured = with_moved(leaves, moved)
-                return closed_risk(model, *captured)
+                return closed_risk(*with_moved(leaves, moved))
 
             return jax.value_and_grad(of_moved)({i: leaves[i] for i in moving})
 
-        values, gradients = for_each(value_and_gradient, primals[0])
+        values, gradients = _for_each(value_and_gradient, primals[0], blocks.differentiated_models)
 
         def change(gradient: Array, tangent: Array) -> Array:
             terms = (gradient * tangent).real.astype(values.dtype)
@@ -167,9 +174,9 @@ def _with_early_gradients(
 
         return values, jnp.asarray(sum(change(gradients[i], moving[i]) for i in moving))
 
-    evaluate = jax.custom_jvp(risks)
+    evaluate = jax.custom_jvp(partial(risks, blocks.models))
     evaluate.defjvp(jvp, symbolic_zeros=True)
-    return evaluate(models, captured)
+    return evaluate(models, traced.consts)
 
 
 def _split(data: Any, size: int) -> tuple[Any, Any]:
@@ -186,7 +193,7 @@ def _block_sizes(
     data: Any,
     model_block: int | None,
     example_block: int | None,
-) -> tuple[int, int]:
+) -> _Blocks:
     def abstract(tree: Any, *leading: int) -> Any:
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct(leading + x.shape[2:], x.dtype), tree)
 
@@ -213,10 +220,12 @@ def _block_sizes(
         wanted = max(pairs // min(model_block or 64, num_models), min(_ENOUGH_EXAMPLES, 8 * pairs))
         example_block = _power_of_two_within(wanted)
     example_block = min(example_block, num_examples)
-    if model_block is None:
-        cost = _MODEL_WEIGHT * per_model + example_block * per_pair
-        model_block = _power_of_two_within(budget // cost)
-    return min(model_block, num_models), example_block
+    cost = _MODEL_WEIGHT * per_model + example_block * per_pair
+
+    def models_within(budget: int) -> int:
+        return min(model_block or _power_of_two_within(budget // cost), num_models)
+
+    return _Blocks(models_within(_FORWARD_FACTOR * budget), models_within(budget), example_block)
 
 
 def _numbers_computed(jaxpr: core.Jaxpr) -> int:

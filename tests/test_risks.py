@@ -1,3 +1,5 @@
+import functools
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -59,6 +61,26 @@ def test_sample_risks_are_the_risks_of_the_draws(model_block):
         jax.jit(lambda q, f=f: (f(q), jax.jacrev(f)(q)))(reference) for f in (streamed, stored)
     )
     chex.assert_trees_all_close(found, wanted, atol=1e-6)
+
+
+def test_gradients_pass_integers_and_keys_in_the_data_the_models_and_the_closure():
+    data = DATA | {"label": np.arange(23) % 3, "is_kept": np.arange(23) < 20}
+
+    def gradient(risk, key, factor):
+        def noisy(model, example):
+            scores = example["x"] * model["w"] + jax.random.normal(key, (3,))
+            return example["is_kept"] * model["sign"] * scores[example["label"]] * factor
+
+        def total(w):
+            return jnp.sum(risk(noisy, {"w": w, "sign": np.arange(11) - 5}, data) ** 2)
+
+        return jax.grad(jax.jit(total))(MODELS["w"])
+
+    found, wanted = (
+        jax.vmap(functools.partial(gradient, risk))(jax.random.split(KEY), jnp.array([1, 2]))
+        for risk in (jaxrer.empirical_risk, nested_vmap)
+    )
+    np.testing.assert_allclose(found, wanted, rtol=1e-5, atol=1e-5)
 
 
 def test_a_boolean_loss_is_averaged_in_float32():
