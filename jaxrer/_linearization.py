@@ -103,10 +103,6 @@ class Linearization:
         return moves(self._tangent.sample.risks)
 
     @property
-    def moves_any_risk(self) -> bool:
-        return self.moves_risks or moves(self._tangent.outside_risk)
-
-    @property
     def moves_log_q(self) -> bool:
         return moves(self._tangent.sample.log_q)
 
@@ -170,12 +166,16 @@ class Linearization:
 
     def pushed(self, answer: Callable[..., Array]) -> Array:
         """A linear function of the push. Only the inputs that move cost a pass."""
-        tangent = jnp.zeros_like(self.lam)
+        tangent = self.pushed_by_risks(answer)
         if self.moves_lam:
             tangent += answer(self.scaled_risks, is_tangent=False) * (self.d_lam / self.unit)
-        if self.moves_any_risk:
-            tangent -= answer(self.d_scaled_risks, is_tangent=True) * self.scaled_lam
         return tangent
+
+    def pushed_by_risks(self, answer: Callable[..., Array]) -> Array:
+        """The same with λ held still."""
+        if not (self.moves_risks or moves(self._tangent.outside_risk)):
+            return jnp.zeros_like(self.lam)
+        return -answer(self.d_scaled_risks, is_tangent=True) * self.scaled_lam
 
     def along_push(self, gradient: Array) -> Array:
         """Σ gradient·v."""
@@ -222,11 +222,6 @@ class Linearization:
     @cached_property
     def d_risk_at_fixed_p(self) -> Array:
         return self.sum(self.measure.p * self.d_risks)
-
-    @cached_property
-    def risk_of_flow(self) -> Array:
-        """Σ L·dp: the rest of the change in the expected risk."""
-        return self.unit * self.flow(self.scaled_risks)
 
 
 def moves(tangent: Any) -> bool:

@@ -110,10 +110,12 @@ def _path_of_summary(solver: Solver, summary: Summary, options: dict[str, Any], 
 
 @partial(jax.jit, static_argnums=(0, 1))
 def _path_of_risks(solver: Solver, static: Any, arrays: dict[str, Any], lam: Array) -> Path:
+    sample = _inputs.sample_of(arrays["risks"], arrays | dict(static))
+    size = sample.risks.size
+    alone = sample.log_q is None and size >= tuning().one_lam_from
+
     def exact(arrays: dict[str, Any], lams: Array) -> Scalars:
         solve = jax.checkpoint(lambda lam: _scalars(solver(lam=lam, **arrays, **dict(static))))
-        size = sample.risks.size
-        alone = sample.log_q is None and size >= tuning().one_lam_from
         return _over_lams(solve, lams, size, alone=alone)
 
     def binned(arrays: dict[str, Any], lams: Array) -> Scalars:
@@ -121,7 +123,6 @@ def _path_of_risks(solver: Solver, static: Any, arrays: dict[str, Any], lam: Arr
         options = {k: v for k, v in arrays.items() if k not in ("risks", "log_q", "where")}
         return _sweep_summary(solver, summary, options, lams)
 
-    sample = _inputs.sample_of(arrays["risks"], arrays | dict(static))
     is_small = sample.size <= (_DIRECT_UP_TO if sample.log_q is None else _WEIGHTED_DIRECT_UP_TO)
     sweep = exact if is_small else _with_exact_derivatives(binned, exact)
     lams, batch = lam.astype(sample.dtype).ravel(), batch_spec(sample.risks, sample.axis)

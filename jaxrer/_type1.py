@@ -141,7 +141,7 @@ class GibbsTilt:
         return (by_lam - at.d_risk_at_fixed_p) / at.lam + at.reweighting
 
     def d_expected_risk(self, at: Linearization) -> Array:
-        return at.d_risk_at_fixed_p + at.risk_of_flow
+        return at.d_risk_at_fixed_p + at.unit * at.flow(at.scaled_risks)
 
     def d_regularizer_at_fixed_p(self, at: Linearization) -> Array:
         return -at.reweighting

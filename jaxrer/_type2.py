@@ -345,10 +345,7 @@ class ReverseTilt:
         return _d_normalizer_and_risk(at)[1] + _d_mean_risk(at)
 
     def d_log_response(self, at: Linearization) -> Array:
-        tangent = -at.uptake * _inflow(at)
-        if at.moves_any_risk:
-            tangent -= at.answer(at.d_scaled_risks, is_tangent=True) * at.scaled_lam
-        return jnp.where(at.active, tangent, 0)
+        return jnp.where(at.active, at.pushed_by_risks(at.answer) - at.uptake * _inflow(at), 0)
 
     def gain(self, at: Linearization) -> Array:
         return at.measure.response / at.scaled_lam
