@@ -86,15 +86,21 @@ class Linearization:
 
     def centred(self, values: Array, outside: Array | None = None) -> Array:
         """Values less the pivot's, held constant, so that its ties add no rounding."""
+        return jnp.where(self.active, values - self._origin(values, outside), 0)
+
+    def _origin(self, values: Array, outside: Array | None) -> Array:
         origin = lax.stop_gradient(self.curvature.at_pivot(values))
-        if outside is not None:
-            origin = jnp.where(self.has_left, outside, origin)
-        return jnp.where(self.active, values - origin, 0)
+        return origin if outside is None else jnp.where(self.has_left, outside, origin)
 
     @cached_property
     def scaled_risks(self) -> Array:
         risks = self.sample.signed(self.sample.risks)
         return self._scaled(self.centred(risks, self.problem.outside_risk))
+
+    def above_mean_risk(self, risk: Array) -> Array:
+        """A risk less the sample's mean by curvature, in the unit λ."""
+        origin = self._origin(self.sample.signed(self.sample.risks), self.problem.outside_risk)
+        return self._scaled(risk - origin) - self.sum(self.curvature.shares * self.scaled_risks)
 
     # The direction.
 
@@ -223,6 +229,13 @@ class Linearization:
     def d_risk_at_fixed_p(self) -> Array:
         return self.sum(self.measure.p * self.d_risks)
 
+    @cached_property
+    def d_mean_risk(self) -> Array:
+        """The risks' tangent, averaged by curvature: the shift that the normaliser takes back."""
+        if not self.moves_risks:
+            return self.d_outside_risk
+        return self.sum(self.curvature.shares * self.d_risks) + self.d_outside_risk
+
 
 def moves(tangent: Any) -> bool:
     """Whether a tangent in a rule with symbolic zeros can be anything but zero."""
@@ -255,11 +268,12 @@ def with_tangent(
 
 def _d_measure(at: Linearization) -> Measure:
     q, _, _, response = at.measure
-    d_response = jnp.where(response >= _ceiling(response), 0, response) * at.tilt.d_log_response(at)
+    is_capped = response >= response_ceiling(response)
+    d_response = jnp.where(is_capped, 0, response) * at.tilt.d_log_response(at)
     return Measure(q * at.d_log_q, at.d_p, at.d_log_ratio, d_response)
 
 
-def _ceiling(response: Array) -> float:
+def response_ceiling(response: Array) -> float:
     """Only the pivot and its ties reach this response, and they get no push from λ."""
     return float(jnp.finfo(response.dtype).max) ** 0.6
 
@@ -276,5 +290,5 @@ def measure(solved: Solved) -> Measure:
         q=jnp.zeros_like(log_ratio) + problem.sample.masked(models.mass * scale, 0.0),
         p=jnp.where(active, tilt.weights(models) * scale, 0),
         log_ratio=log_ratio,
-        response=jnp.minimum(response, _ceiling(response)),
+        response=jnp.minimum(response, response_ceiling(response)),
     )

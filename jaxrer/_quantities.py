@@ -158,20 +158,37 @@ def ess(solved: Solved) -> Array:
     return _or_one_if_empty(solved, 1 / (inside + solved.tilt.outside_mass**2))
 
 
-def _at_best(at: Linearization, values: Array) -> Array:
-    """The value of one model with the lowest risk: the heaviest, if there are several."""
+def _d_min_risk(at: Linearization) -> Array:
+    """Follows one model with the lowest risk: the heaviest, if there are several."""
     models = lax.stop_gradient(at.problem).models()
     best = at.sample.choose(jnp.where(models.excess == 0, models.log_mass, -jnp.inf)).marks
-    return at.sum(jnp.where(best | at.solved.is_bad, values, 0))
+    return at.sum(jnp.where(best | at.solved.is_bad, at.d_risks, 0))
 
 
-@with_tangent(lambda at: _at_best(at, at.d_risks))
+@with_tangent(_d_min_risk)
 def min_risk(solved: Solved) -> Array:
     return _or_one_if_empty(solved, solved.problem.min_risk)
 
 
-@with_tangent(lambda at: _at_best(at, at.d_log_ratio))
-def best_log_ratio(solved: Solved) -> Array:
+# The density ratio of a new model follows from that at one point, the anchor. It lies at the lowest
+# risk, but moves so that the risks leave its ratio alone. If it followed the best model, that
+# model's derivative would be the difference of two sums over all new models.
+
+
+@with_tangent(lambda at: at.d_mean_risk)
+def anchor_risk(solved: Solved) -> Array:
+    return min_risk(solved)
+
+
+def _d_anchor_log_ratio(at: Linearization) -> Array:
+    push = -at.curvature.compliance * at.reweighting
+    if at.moves_lam:
+        push += at.above_mean_risk(anchor_risk(at.solved)) * (at.d_lam / at.unit)
+    return at.tilt.anchor_gain(at, anchor_log_ratio(at.solved)) * push
+
+
+@with_tangent(_d_anchor_log_ratio)
+def anchor_log_ratio(solved: Solved) -> Array:
     return _or_one_if_empty(solved, solved.tilt.log_ratio(jnp.zeros_like(solved.problem.lam)))
 
 
@@ -214,7 +231,8 @@ PER_ROW: tuple[Quantity, ...] = (
     outside_mass,
     lam,
     min_risk,
-    best_log_ratio,
+    anchor_risk,
+    anchor_log_ratio,
 )
 PER_MODEL: tuple[Quantity, ...] = (weights, log_weights, log_risk)
 
@@ -225,7 +243,7 @@ def report(quantity: Quantity, solved: Solved) -> Array:
     is_loss = quantity in (objective, expected_risk, risk_within_budget)
     if solved.problem.limit is not None and is_loss:
         value = jnp.where(solved.problem.limit < 0, _risk_at_zero_lam(solved), value)
-    if is_loss or quantity is min_risk:
+    if is_loss or quantity in (min_risk, anchor_risk):
         value = sample.signed(value)
     status = solved.status(of_objective=quantity is objective)
     # A product makes the derivatives NaN too, and a `where` makes them zero.

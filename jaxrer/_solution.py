@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from jaxrer import _inputs, _posterior, _quantities
 from jaxrer._problem import Problem, pose
-from jaxrer._quantities import Quantity
+from jaxrer._quantities import Quantity, anchor_log_ratio, anchor_risk
 from jaxrer._sample import Sample
 from jaxrer._status import Status, raise_on_failure
 from jaxrer._tilt import Solved, Tilt
@@ -146,7 +146,7 @@ class Solution:
             >>> print(solution.density_ratio(jnp.array([-2.0, 0.0, 1.0])))
             [   nan 1.5352 0.8685]
         """
-        return jnp.exp(self.log_density_ratio(risks))
+        return _density_ratio(self, _inputs.real_array("risks", risks), as_log=False)
 
     def log_density_ratio(self, risks: ArrayLike) -> Array:
         """The logarithm of `density_ratio`, finite also where that overflows.
@@ -155,7 +155,7 @@ class Solution:
             >>> print(jaxrer.type1(jnp.zeros(2), 1.0).log_density_ratio(-1000.0))
             1000.0
         """
-        return _log_density_ratio(self, _inputs.real_array("risks", risks))
+        return _density_ratio(self, _inputs.real_array("risks", risks), as_log=True)
 
     def expect(self, values: Any, *, outside_value: Any = None) -> Any:
         """E_P[values], for an array or for each leaf of a pytree, such as a set of models.
@@ -265,11 +265,11 @@ def _report(quantity: Quantity, solution: Solution) -> Array:
 _status = jax.jit(lambda rows: rows.status())
 
 
-@jax.jit
-def _log_density_ratio(solution: Solution, risks: Array) -> Array:
-    sample = solution._sample
+@partial(jax.jit, static_argnames="as_log")
+def _density_ratio(solution: Solution, risks: Array, *, as_log: bool) -> Array:
+    sample, tilt = solution._sample, solution._rows.tilt
     batch, ndim = sample.batch_shape, sample.risks.ndim
-    rows = [solution.min_risk, solution.lam, solution._read(_quantities.best_log_ratio)]
+    rows = [solution.lam, *map(solution._read, (anchor_risk, anchor_log_ratio))]
     is_empty = solution._rows.is_empty
     if batch and risks.ndim:
         shape = risks.shape
@@ -282,14 +282,17 @@ def _log_density_ratio(solution: Solution, risks: Array) -> Array:
                 "Give a scalar, a 1-D array, or an array with those batch axes."
             )
         is_empty, *rows = (jnp.expand_dims(row, sample.axis) for row in (is_empty, *rows))
-    min_risk, lam, best_log_ratio = (jnp.where(is_empty, 1, row) for row in rows)
+    lam, anchor, log_ratio = (jnp.where(is_empty, 1, row) for row in rows)
 
     is_worst = sample.signed(risks) == jnp.inf
-    difference = jnp.where(is_worst | is_empty, 0, risks.astype(sample.dtype) - min_risk)
+    difference = jnp.where(is_worst | is_empty, 0, risks.astype(sample.dtype) - anchor)
     # A calibrated λ can be exactly zero.
-    excess = sample.signed(difference) / jnp.maximum(lam, jnp.finfo(lam.dtype).tiny)
-    log_ratio = solution._rows.tilt.log_ratio_from_best(best_log_ratio, excess)
-    return jnp.where(is_empty, jnp.nan, log_ratio + jnp.where(is_worst, -jnp.inf, 0))
+    excess = difference * (sample.sign / jnp.maximum(lam, jnp.finfo(lam.dtype).tiny))
+    if as_log:
+        value = tilt.log_ratio_from_anchor(log_ratio, excess) + jnp.where(is_worst, -jnp.inf, 0)
+    else:
+        value = tilt.ratio_from_anchor(log_ratio, excess) * jnp.where(is_worst, 0, 1)
+    return jnp.where(is_empty, jnp.nan, value)
 
 
 @jax.jit

@@ -59,8 +59,11 @@ class Tilt(Protocol):
 
     def response(self, excess: Array) -> Array: ...
 
-    def log_ratio_from_best(self, best_log_ratio: Array, excess: Array) -> Array:
-        """`log_ratio` at any excess, differentiably, given its value at zero excess."""
+    def log_ratio_from_anchor(self, log_ratio: Array, excess: Array) -> Array:
+        """`log_ratio` at any excess over an anchor, differentiably, given its value there."""
+
+    def ratio_from_anchor(self, log_ratio: Array, excess: Array) -> Array:
+        """The exponential of that."""
 
     def objective(self, problem: Problem) -> Array: ...
 
@@ -76,6 +79,9 @@ class Tilt(Protocol):
 
     def curvature(self, at: Linearization) -> Array:
         """The same for p."""
+
+    def anchor_gain(self, at: Linearization, log_ratio: Array) -> Array:
+        """`gain` at the lowest risk, moving with the `log_ratio` there."""
 
     def d_log_response(self, at: Linearization) -> Array: ...
 

@@ -109,8 +109,11 @@ class GibbsTilt:
     def response(self, excess: Array) -> Array:
         return jnp.ones_like(self.log_z)
 
-    def log_ratio_from_best(self, best_log_ratio: Array, excess: Array) -> Array:
-        return best_log_ratio - excess
+    def log_ratio_from_anchor(self, log_ratio: Array, excess: Array) -> Array:
+        return log_ratio - excess
+
+    def ratio_from_anchor(self, log_ratio: Array, excess: Array) -> Array:
+        return jnp.exp(log_ratio - excess)
 
     def objective(self, problem: Problem) -> Array:
         return problem.min_risk - problem.lam * self.log_z
@@ -132,6 +135,9 @@ class GibbsTilt:
 
     def curvature(self, at: Linearization) -> Array:
         return at.measure.p * at.gain
+
+    def anchor_gain(self, at: Linearization, log_ratio: Array) -> Array:
+        return at.gain
 
     def d_log_response(self, at: Linearization) -> Array:
         return jnp.zeros_like(at.lam)

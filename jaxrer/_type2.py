@@ -19,7 +19,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxrer import _inputs, _quantities
-from jaxrer._linearization import Linearization
+from jaxrer._linearization import Linearization, response_ceiling
 from jaxrer._passes import Cost
 from jaxrer._problem import Models, Problem
 from jaxrer._solution import Solution, solve
@@ -292,12 +292,12 @@ class ReverseTilt:
     def response(self, excess: Array) -> Array:
         return 1 / (self.gap + excess)
 
-    def log_ratio_from_best(self, best_log_ratio: Array, excess: Array) -> Array:
-        distance = jnp.exp(-best_log_ratio) + excess
-        underflows = (distance == 0) & (excess == 0)
-        distance = jnp.where(underflows, 1, distance)
-        log_ratio = jnp.where(distance > 0, -1, jnp.nan) * jnp.log(distance)
-        return jnp.where(underflows, best_log_ratio, log_ratio)
+    def log_ratio_from_anchor(self, log_ratio: Array, excess: Array) -> Array:
+        return _log_ratio_from_anchor(log_ratio, excess)
+
+    def ratio_from_anchor(self, log_ratio: Array, excess: Array) -> Array:
+        distance = jnp.exp(-log_ratio) + excess
+        return jnp.where(distance >= 0, 1, jnp.nan) * lax.integer_pow(distance, -1)
 
     def objective(self, problem: Problem) -> Array:
         """min L + λ·(c + E_Q[log(s + x)]), the dual function at the rough root."""
@@ -339,10 +339,10 @@ class ReverseTilt:
     #     dK̄ = (dλ/λ² + Σ r dq − Σ q r² dL) / Σ q r².
 
     def d_normalizer(self, at: Linearization) -> Array:
-        return _d_normalizer_and_risk(at)[0] - _d_mean_risk(at)
+        return _d_normalizer_and_risk(at)[0] - at.d_mean_risk
 
     def d_expected_risk(self, at: Linearization) -> Array:
-        return _d_normalizer_and_risk(at)[1] + _d_mean_risk(at)
+        return _d_normalizer_and_risk(at)[1] + at.d_mean_risk
 
     def d_log_response(self, at: Linearization) -> Array:
         return jnp.where(at.active, at.pushed_by_risks(at.answer) - at.uptake * _inflow(at), 0)
@@ -357,20 +357,32 @@ class ReverseTilt:
             response < 1 / jnp.finfo(q.dtype).eps, q * response * response, p * at.gain
         )
 
+    def anchor_gain(self, at: Linearization, log_ratio: Array) -> Array:
+        growth = jnp.exp(log_ratio - lax.stop_gradient(log_ratio)) / at.scaled_lam
+        response = growth / jnp.where(at.solved.is_empty, 1, self.gap)
+        return jnp.minimum(response, response_ceiling(response)) / at.scaled_lam
+
     def d_regularizer_at_fixed_p(self, at: Linearization) -> Array:
         return -at.d_mean_under_q(at.measure.log_ratio)
+
+
+@jax.custom_jvp
+def _log_ratio_from_anchor(log_ratio: Array, excess: Array) -> Array:
+    """The anchor's gap may underflow, and its square does so far sooner. The rule needs neither."""
+    return jnp.where(excess == 0, log_ratio, -jnp.log(jnp.exp(-log_ratio) + excess))
+
+
+_log_ratio_from_anchor.defjvps(
+    lambda d_log_ratio, value, log_ratio, _: jnp.exp(value - log_ratio) * d_log_ratio,
+    lambda d_excess, value, *_: (
+        -jnp.exp(jnp.minimum(value, math.log(response_ceiling(value)))) * d_excess
+    ),
+)
 
 
 def _inflow(at: Linearization) -> Array:
     """The mass that λ and Q would add to P if K̄ stood still."""
     return at.d_lam / at.lam + at.reweighting
-
-
-def _d_mean_risk(at: Linearization) -> Array:
-    """The risks' part of dE_P[L], and of −dK̄."""
-    if not at.moves_risks:
-        return at.d_outside_risk
-    return at.sum(at.curvature.shares * at.d_risks) + at.d_outside_risk
 
 
 def _d_normalizer_and_risk(at: Linearization) -> tuple[Array, Array]:

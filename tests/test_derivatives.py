@@ -113,6 +113,51 @@ def test_derived_outputs_have_the_derivatives_of_their_definitions(solver):
         jax.tree.map(assert_derivative, *jax.jit(order(both_ways))(flat))
 
 
+@pytest.mark.slow
+def test_the_density_ratio_of_new_models_has_the_derivatives_of_its_definition(solver):
+    def ratios(flat, new):
+        outside = {"outside_risk": flat[5]} if len(flat) == 10 else {}
+        solution = solver(flat[RISKS], flat[0], log_q=flat[LOG_Q], **outside)
+        if flat.dtype == np.float32:
+            return solution.log_density_ratio(new), solution.density_ratio(new)
+        if solver is jaxrer.type1:
+            log_ratio = -solution.normalizer - new / flat[0]
+        else:
+            log_ratio = jnp.log(flat[0] / (solution.normalizer + new))
+        return log_ratio, jnp.exp(log_ratio)
+
+    gradient = jax.jacrev(ratios)
+    both_orders = jax.jit(lambda *inputs: (gradient(*inputs), jax.jacfwd(gradient)(*inputs)))
+    outsides = [[], [-0.5]] if solver is jaxrer.type2 else [[]]
+    for (risks, log_q), lam, outside in itertools.product(
+        PROBLEMS.values(), (0.03, 2, 1e3), outsides
+    ):
+        flat = np.float32([lam, *log_q, *np.add(outside, min(risks)), *risks])
+        new = np.float32(min(risks) + 0.4)
+        with jax.enable_x64():
+            wanted = jax.tree.map(np.asarray, both_orders(flat.astype(float), float(new)))
+        jax.tree.map(assert_derivative, both_orders(flat, new), wanted)
+
+
+def test_the_density_ratio_of_a_very_light_best_model_has_a_second_derivative():
+    risks, log_q = np.float32([0, 1, 2]), np.float32([-60, 0, 0])
+
+    def both_ways(lam):
+        solution = jaxrer.type2(risks, lam, log_q=log_q)
+        return solution.log_density_ratio(risks), solution.log_weights
+
+    assert_derivative(*jax.jit(jax.jacrev(jax.jacrev(both_ways)))(0.5))
+
+
+@pytest.mark.parametrize("lam", [1.0, 1e3])
+def test_the_density_ratio_of_very_many_models_has_an_accurate_gradient(solver, lam):
+    risks, new = np.float32(np.random.default_rng(0).chisquare(5, (2, 2**18)))
+    gradient = jax.jit(jax.grad(lambda risks: solver(risks, lam).density_ratio(new + 1).sum()))
+    found = gradient(risks)
+    with jax.enable_x64():
+        assert_derivative(found, np.asarray(gradient(risks.astype(float))))
+
+
 def test_derivatives_pass_through_scan_and_vmap(solver):
     risks = jnp.array([[0.0, 1.0, 3.0], [2.0, 0.5, 0.7]])
 
