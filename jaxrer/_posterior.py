@@ -1,4 +1,4 @@
-"""Expectations under P, and draws from it, given its weights."""
+"""Draws from P, given its weights."""
 
 from functools import partial
 from typing import Any
@@ -8,32 +8,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrer._devices import replicated
-from jaxrer._inputs import along_axis, broadcasts
-from jaxrer._sample import Sample
-
-
-def weighted_sum(sample: Sample, weights: Array, values: Array) -> Array:
-    """Σ p·values over the sample, with the batch axes first and the values' own axes after."""
-    values = _aligned(values, weights.shape, sample.axis)
-    position = weights.ndim + sample.axis
-    weights = weights.reshape(weights.shape + (1,) * (values.ndim - weights.ndim))
-    # A model without weight may hold anything, NaN included.
-    total = jnp.sum(weights * jnp.where(weights == 0, 0, values), axis=position)
-    return total if sample.axis_name is None else lax.psum(total, sample.axis_name)
-
-
-def _aligned(values: Array, shape: tuple[int, ...], axis: int) -> Array:
-    """Gives values the leading axes of the risks."""
-    leading, size = values.shape[: len(shape)], shape[axis]
-    if broadcasts(leading, shape) and leading[axis] == size:
-        return values
-    if values.shape[:1] == (size,):
-        leading = along_axis(jnp.empty(size), len(shape), axis).shape
-        return values.reshape(leading + values.shape[1:])
-    raise ValueError(
-        f"`values` has a leaf of shape {values.shape}. Start its shape with that of the risks, "
-        f"{shape}, or with one axis for the {size} models."
-    )
 
 
 @partial(jax.jit, static_argnames=("num_samples", "axis", "axis_name"))

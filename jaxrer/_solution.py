@@ -12,6 +12,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxrer import _inputs, _posterior, _quantities
+from jaxrer._expectation import weighted_sum, with_rank_of
 from jaxrer._problem import Problem, pose
 from jaxrer._quantities import Quantity, anchor_log_ratio, anchor_risk
 from jaxrer._sample import Sample
@@ -297,14 +298,11 @@ def _density_ratio(solution: Solution, risks: Array, *, as_log: bool) -> Array:
 
 @jax.jit
 def _expect(solution: Solution, values: Any, outside_value: Any) -> Any:
-    def like(total: Array, row: Array) -> Array:
-        return row.reshape(row.shape + (1,) * (total.ndim - row.ndim))
-
     def expect_leaf(leaf: Array, outside: Array | None = None) -> Array:
-        total = _posterior.weighted_sum(solution._sample, solution.weights, leaf)
+        total = weighted_sum(solution._sample, solution.weights, leaf)
         if outside is not None:
-            mass = like(total, jnp.where(solution._rows.is_empty, 0, solution.outside_mass))
+            mass = with_rank_of(total, jnp.where(solution._rows.is_empty, 0, solution.outside_mass))
             total += mass * jnp.where(mass == 0, 0, jnp.broadcast_to(outside, total.shape))
-        return jnp.where(like(total, solution._rows.is_empty), jnp.nan, total)
+        return jnp.where(with_rank_of(total, solution._rows.is_empty), jnp.nan, total)
 
     return jax.tree.map(expect_leaf, values, *([] if outside_value is None else [outside_value]))

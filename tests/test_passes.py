@@ -21,6 +21,12 @@ def test_every_element_is_counted_once(size):
     np.testing.assert_array_equal(sums(values), [total, 2 * total])
 
 
+def test_a_column_has_the_solution_of_a_row(solver):
+    risks = np.float32(np.random.default_rng(0).random(1001))
+    column, row = solver(risks[:, None, None], 0.1, axis=0), solver(risks, 0.1)
+    np.testing.assert_allclose(column.objective, np.full((1, 1), row.objective), rtol=1e-6)
+
+
 @pytest.mark.parametrize("size", [511, 512, 1001, 70_001])
 def test_argmax_finds_the_first_of_the_largest(size):
     values = np.float32(np.random.default_rng(size).integers(-300, -1, (size, 4)))
