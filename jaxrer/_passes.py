@@ -26,6 +26,9 @@ _VECTOR = 8
 # Threads must split whole rows: an uneven split of the innermost loop stops its vectorisation.
 _ROW, _ROWS_FROM = 32, 2**13
 _ARGMAX_ROWS_FROM = 512
+# XLA shares a fold of this size between threads, but waking them takes longer than it does for one
+# thread to write every summand to its cache.
+_ONE_THREAD_BYTES = range(10_000, 2**17)
 
 Terms = Callable[[Any], Sequence[Array]]
 
@@ -83,12 +86,17 @@ def reduce(
     def whole(arrays: Any) -> list[Array]:
         return _reduce_each(reduction, _evaluate(terms, arrays), axis)
 
+    def on_cpu(arrays: Any) -> list[Array]:
+        in_blocks = partial(_in_blocks, reduction, terms, cost, axis)
+        if sum(x.size * x.itemsize for x in jax.tree.leaves(arrays)) not in _ONE_THREAD_BYTES:
+            return in_blocks(arrays)
+        return lax.cond(_is_mapped(terms(arrays)), in_blocks, whole, arrays)
+
     # Slicing a sharded axis would gather it.
     if cost is Cost.BRANCH_FREE or num_devices(arrays) > 1:
         results = whole(arrays)
     else:
-        in_blocks = partial(_in_blocks, reduction, terms, cost, axis)
-        results = lax.platform_dependent(arrays, cpu=in_blocks, default=whole)
+        results = lax.platform_dependent(arrays, cpu=on_cpu, default=whole)
     return results if axis_name is None else reduction.across(results, axis_name)
 
 
@@ -124,6 +132,17 @@ def max_over_batch(values: Array) -> Array:
 @max_over_batch.def_vmap
 def _max_over_mapped_axis(size: int, is_mapped: Any, values: Array) -> tuple[Array, bool]:
     return max_over_batch(values), False
+
+
+@jax.custom_batching.custom_vmap
+def _is_mapped(values: Any) -> Array:
+    """Whether `vmap` makes these values larger than they look. XLA sees a constant."""
+    return jnp.array(False)
+
+
+@_is_mapped.def_vmap
+def _is_mapped_under_vmap(size: int, is_mapped: Any, values: Any) -> tuple[Array, bool]:
+    return jnp.array(True), False
 
 
 def _in_blocks(

@@ -21,6 +21,17 @@ def test_every_element_is_counted_once(size):
     np.testing.assert_array_equal(sums(values), [total, 2 * total])
 
 
+def test_a_row_that_one_thread_serves_has_the_same_solution_under_vmap(solver):
+    rng, size = np.random.default_rng(0), 3000
+    risks, where = np.float32(rng.chisquare(5, (2, size))), rng.random(size) < 0.9
+
+    def scalars(risks):
+        solution = solver(risks, 3.0, where=where)
+        return jnp.stack([solution.objective, solution.kl_pq, solution.ess])
+
+    np.testing.assert_allclose(jax.jit(jax.vmap(scalars))(risks)[1], scalars(risks[1]), rtol=1e-5)
+
+
 def test_a_column_has_the_solution_of_a_row(solver):
     risks = np.float32(np.random.default_rng(0).random(1001))
     column, row = solver(risks[:, None, None], 0.1, axis=0), solver(risks, 0.1)
