@@ -84,6 +84,7 @@ def _jobs() -> dict[str, Job]:
     models = {"sizes": (300, 50_000, 500_000), "trailing": (DIM,)}
     draws = {**models, "is_random": True}
     points = {"modes": EAGER, "sizes": (300, 30_000, 300_000), "trailing": (3,)}
+    scales = jnp.linspace(0.5, 2, 32)[:, None]
     values = {"sizes": (3, 3_000, 30_000)}
 
     def gaussian_draws(x: Array) -> Array:
@@ -102,11 +103,22 @@ def _jobs() -> dict[str, Job]:
     return {
         **_solver_jobs(jaxrer.type1),
         **_solver_jobs(jaxrer.type2),
+        "type1 weights, log_q": Job(
+            lambda x: jaxrer.type1(x[:, 0], LAM, log_q=x[:, 1]).weights,
+            lambda x: jax.nn.softmax(x[:, 1] - x[:, 0] / LAM),
+            trailing=(2,),
+        ),
         "log_risk": Job(lambda x: jaxrer.log_risk(x, LAM), lambda x: plain.log_risk(x, LAM)),
         "Solution.expect": Job(
             lambda x: jaxrer.type2(x[:, 0], LAM).expect(x),
             lambda x: plain.type2_weights(x[:, 0], LAM) @ x,
             **models,
+        ),
+        "Solution.expect, 32 rows": Job(
+            lambda x: jaxrer.type1(x[:, 0] * scales, LAM).expect(x),
+            lambda x: plain.type1_weights(x[:, 0] * scales, LAM) @ x,
+            sizes=(30, 3_000, 30_000),
+            trailing=(100,),
         ),
         "Solution.density_ratio": Job(
             lambda x: solved(x).density_ratio(x), lambda x: len(x) * plain.type2_weights(x, LAM)
@@ -115,6 +127,13 @@ def _jobs() -> dict[str, Job]:
             lambda x: solved(x).sample(key, 1000),
             lambda x: jax.random.choice(key, len(x), (1000,), p=plain.type2_weights(x, LAM)),
             NO_GRAD,
+            is_random=True,
+        ),
+        "Solution.sample, n draws": Job(
+            lambda x: solved(x).sample(key, len(x)),
+            lambda x: jax.random.choice(key, len(x), x.shape, p=plain.type2_weights(x, LAM)),
+            NO_GRAD,
+            sizes=(300, 50_000, 500_000),
             is_random=True,
         ),
         "regularize": Job(

@@ -1,5 +1,6 @@
 """Draws from P, given its weights."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -8,6 +9,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrer._devices import replicated
+
+# Each level of the tree uses about one of a random number's 23 bits.
+_LEVELS_PER_COIN = 6
 
 
 @partial(jax.jit, static_argnames=("num_samples", "axis", "axis_name"))
@@ -27,15 +31,29 @@ def draw_indices(key: Array, weights: Array, num_samples: int, axis: int, axis_n
 
 def _descend(key: Array, weights: Array, num_samples: int) -> Array:
     """Walks down a tree of pairwise sums. A float32 cumulative sum would skip light models."""
-    levels = []
+    indices = jnp.zeros_like(weights, jnp.int32, shape=(*weights.shape[:-1], num_samples))
+    levels: list[Array] = []
     while weights.shape[-1] > 1:
         weights = jnp.pad(weights, [(0, 0)] * (weights.ndim - 1) + [(0, weights.shape[-1] % 2)])
         left, right = weights[..., ::2], weights[..., 1::2]
         weights = left + right
-        levels.append(jnp.where(left == 0, 1, right / weights))
+        levels.insert(0, jnp.where(left == 0, 1, right / weights))
+    if not levels:
+        return indices
 
-    indices = jnp.zeros((*weights.shape[:-1], num_samples), jnp.int32)
-    coins = jax.random.uniform(key, (len(levels), *indices.shape), weights.dtype)
-    for coin, chance_of_right in zip(coins, reversed(levels), strict=True):
-        indices = 2 * indices + (coin < jnp.take_along_axis(chance_of_right, indices, -1))
-    return indices
+    chances_of_right = jnp.concatenate(levels, -1)
+    starts = jnp.cumsum(jnp.array([0] + [level.shape[-1] for level in levels], jnp.int32))
+    num_coins = math.ceil(len(levels) / _LEVELS_PER_COIN)
+    coins = jax.random.uniform(key, (num_coins, *indices.shape), weights.dtype)
+
+    def step(depth: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        indices, coin = state
+        coin = jnp.where(depth % _LEVELS_PER_COIN == 0, coins[depth // _LEVELS_PER_COIN], coin)
+        nodes = starts[depth] + indices
+        chance = jnp.take_along_axis(chances_of_right, nodes, -1, mode="clip")
+        is_right = coin < chance
+        # Where the coin fell within the chosen side is uniform again.
+        coin = jnp.where(is_right, coin, coin - chance) / jnp.where(is_right, chance, 1 - chance)
+        return 2 * indices + is_right, jnp.minimum(coin, 1 - jnp.finfo(coin.dtype).epsneg)
+
+    return lax.fori_loop(0, len(levels), step, (indices, jnp.zeros_like(indices, coins.dtype)))[0]

@@ -135,6 +135,20 @@ def test_sample_reaches_models_that_a_cumulative_sum_would_skip():
     assert len(set(light % 64)) == 64
 
 
+def test_sample_follows_the_weights_through_a_deep_tree():
+    risks, draws = np.float32(RNG.random(3001)), 2_000_000
+    solution = jaxrer.type1(risks, 0.5, where=risks > 0.3)
+    counts = np.bincount(solution.sample(KEY, draws), minlength=len(risks))
+    assert not counts[risks <= 0.3].any()
+    wanted = draws * np.asarray(solution.weights)[risks > 0.3]
+    chi_square = np.mean((counts[risks > 0.3] - wanted) ** 2 / wanted)
+    assert chi_square == pytest.approx(1, abs=4 * np.sqrt(2 / len(wanted)))
+
+
+def test_sample_from_one_model():
+    np.testing.assert_array_equal(jaxrer.type2(jnp.ones(1), 1.0).sample(KEY, 3), [0, 0, 0])
+
+
 def test_a_new_lam_does_not_recompile(solver, caplog):
     def use(lam):
         return fields(solver(RISKS[0, 0], lam))
