@@ -101,6 +101,7 @@ ROWS = [
     (WEIGHTS_2, (16384, 32), None),
     *((OBJECTIVE_1, (2**24,), option) for option in _OPTIONS),
     (WEIGHTS_1, (2**24,), None),
+    (OBJECTIVE_2, (10_000,), None),
     (OBJECTIVE_2, (128,), None),
     (OBJECTIVE_1, (128,), None),
 ]
