@@ -104,9 +104,8 @@ def _jobs() -> dict[str, Job]:
         **_solver_jobs(jaxrer.type1),
         **_solver_jobs(jaxrer.type2),
         "type1 weights, log_q": Job(
-            lambda x: jaxrer.type1(x[:, 0], LAM, log_q=x[:, 1]).weights,
-            lambda x: jax.nn.softmax(x[:, 1] - x[:, 0] / LAM),
-            trailing=(2,),
+            lambda x: jaxrer.type1(x, LAM, log_q=x * x).weights,
+            lambda x: jax.nn.softmax(x * x - x / LAM),
         ),
         "log_risk": Job(lambda x: jaxrer.log_risk(x, LAM), lambda x: plain.log_risk(x, LAM)),
         "Solution.expect": Job(

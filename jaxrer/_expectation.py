@@ -31,9 +31,10 @@ def weighted_sum(sample: Sample, weights: Array, values: Array) -> Array:
     if sample.is_split or num_devices(values) > 1:
         total = _masked_sum(position, weights, values)
         return total if sample.axis_name is None else lax.psum(total, sample.axis_name)
-    if sample.size > _PRODUCT_UP_TO and 0 < width <= _NARROW:
+    terms = _rounded_terms(position, weights)
+    if terms > _PRODUCT_UP_TO and 0 < width <= _NARROW:
         return _sum_by_columns(position, weights, values)
-    if sample.size > _TANGENT_PRODUCT_UP_TO:
+    if terms > _TANGENT_PRODUCT_UP_TO:
         return _masked_sum(position, weights, values)
     return _mended_sum(position, weights, values.astype(jnp.result_type(weights, values)))
 
@@ -55,6 +56,11 @@ def _aligned(values: Array, shape: tuple[int, ...], axis: int) -> Array:
         f"`values` has a leaf of shape {values.shape}. Start its shape with that of the risks, "
         f"{shape}, or with one axis for the {size} models."
     )
+
+
+def _rounded_terms(position: int, weights: Array) -> int:
+    """How many terms of the sum count against the limits. float64 has digits to spare."""
+    return 0 if weights.dtype == jnp.float64 else weights.shape[position]
 
 
 def _product(position: int, weights: Array, values: Array) -> Array:
@@ -84,7 +90,7 @@ def _sum_by_columns(position: int, weights: Array, values: Array) -> Array:
 
 
 def _unmended_sum(position: int, weights: Array, values: Array) -> Array:
-    add = _product if values.shape[position] <= _PRODUCT_UP_TO else _sum
+    add = _product if _rounded_terms(position, weights) <= _PRODUCT_UP_TO else _sum
     return add(position, weights, values)
 
 

@@ -88,6 +88,14 @@ def test_very_many_models_keep_their_digits(size):
     np.testing.assert_allclose(*slope, rtol=1e-3)
 
 
+def test_float64_keeps_its_digits():
+    risks = np.linspace(0, 1, 2**20)
+    with jax.enable_x64():
+        solution = jaxrer.type1(risks, 1.0)
+        found = solution.expect(np.stack([risks, risks], 1))
+        np.testing.assert_allclose(found, solution.expected_risk, rtol=1e-12)
+
+
 @pytest.mark.parametrize("mapped", [False, True])
 def test_rows_that_share_their_values_do_not_copy_them(mapped):
     def row(risks, values):
