@@ -289,6 +289,7 @@ def _density_ratio(solution: Solution, risks: Array, *, as_log: bool) -> Array:
     difference = jnp.where(is_worst | is_empty, 0, risks.astype(sample.dtype) - anchor)
     # A calibrated λ can be exactly zero.
     excess = difference * (sample.sign / jnp.maximum(lam, jnp.finfo(lam.dtype).tiny))
+    excess = jnp.where(is_worst, jnp.finfo(lam.dtype).max, excess)
     if as_log:
         value = tilt.log_ratio_from_anchor(log_ratio, excess) + jnp.where(is_worst, -jnp.inf, 0)
     else:

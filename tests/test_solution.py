@@ -87,6 +87,15 @@ def test_the_density_ratio_extends_to_new_models_up_to_the_pole():
     np.testing.assert_allclose(reverse.density_ratio(new), wanted, rtol=1e-5)
 
 
+def test_an_infinite_risk_has_no_density_even_if_the_best_ratio_overflows(solver):
+    def ratio(lam):
+        solution = solver(np.float32([0, 200]), lam, log_q=np.float32([-150, 0]))
+        return solution.density_ratio(np.inf), solution.log_density_ratio(np.inf)
+
+    np.testing.assert_array_equal(ratio(1.0), [0, -np.inf])
+    assert jax.grad(lambda lam: ratio(lam)[0])(1.0) == 0
+
+
 def test_the_density_ratio_of_a_batch(solver):
     solution = solver(RISKS, 0.3)
     chex.assert_shape(solution.density_ratio(0.5), (3, 2))
