@@ -37,6 +37,7 @@ def test_only_models_with_weight_can_make_it_infinite_or_nan(shape):
     np.testing.assert_allclose(expect(risks, where, values).reshape(2, -1), wanted, rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("removed_value", [3e38, np.nan])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_derivatives_ignore_the_values_of_a_removed_model(shape, removed_value):

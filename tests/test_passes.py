@@ -21,6 +21,7 @@ def test_every_element_is_counted_once(size):
     np.testing.assert_array_equal(sums(values), [total, 2 * total])
 
 
+@pytest.mark.slow
 def test_a_row_that_one_thread_serves_has_the_same_solution_under_vmap(solver):
     rng, size = np.random.default_rng(0), 3000
     risks, where = np.float32(rng.chisquare(5, (2, size))), rng.random(size) < 0.9
