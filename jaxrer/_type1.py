@@ -113,7 +113,7 @@ class GibbsTilt:
         return log_ratio - excess
 
     def ratio_from_anchor(self, log_ratio: Array, excess: Array) -> Array:
-        return jnp.exp(log_ratio - excess)
+        return jnp.exp(self.log_ratio_from_anchor(log_ratio, excess))
 
     def objective(self, problem: Problem) -> Array:
         return problem.min_risk - problem.lam * self.log_z

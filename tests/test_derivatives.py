@@ -23,9 +23,13 @@ PROBLEMS = {
 LAM, LOG_Q, RISKS, OUTSIDE = slice(0, 1), slice(1, 5), slice(-4, None), slice(5, -4)
 
 
-def outputs(solver, flat):
+def solve(solver, flat):
     outside = {"outside_risk": flat[5]} if len(flat) == 10 else {}
-    solution = solver(flat[RISKS], flat[0], log_q=flat[LOG_Q], **outside)
+    return solver(flat[RISKS], flat[0], log_q=flat[LOG_Q], **outside)
+
+
+def outputs(solver, flat):
+    solution = solve(solver, flat)
     return {name: getattr(solution, name) for name in (*SCALARS, "weights")}
 
 
@@ -96,7 +100,7 @@ def test_derived_outputs_have_the_derivatives_of_their_definitions(solver):
     risks, log_q = np.float32(PROBLEMS["weighted"])
 
     def both_ways(flat):
-        solution = solver(flat[RISKS], flat[0], log_q=flat[LOG_Q])
+        solution = solve(solver, flat)
         derived = [solution.log_weights, solution.density_ratio(flat[RISKS]), solution.min_risk]
         defined = [
             jnp.log(solution.weights),
@@ -116,8 +120,7 @@ def test_derived_outputs_have_the_derivatives_of_their_definitions(solver):
 @pytest.mark.slow
 def test_the_density_ratio_of_new_models_has_the_derivatives_of_its_definition(solver):
     def ratios(flat, new):
-        outside = {"outside_risk": flat[5]} if len(flat) == 10 else {}
-        solution = solver(flat[RISKS], flat[0], log_q=flat[LOG_Q], **outside)
+        solution = solve(solver, flat)
         if flat.dtype == np.float32:
             return solution.log_density_ratio(new), solution.density_ratio(new)
         if solver is jaxrer.type1:
