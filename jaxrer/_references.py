@@ -8,12 +8,20 @@ from typing import Any, Protocol
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.scipy.stats import norm
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
+from jaxrer._devices import num_devices
 from jaxrer._inputs import positive_int
+from jaxrer._noise import standard_normal
+from jaxrer._tuning import tuning
+
+# Fewer blocks save less than it costs to join them.
+_FEWEST_BLOCKS = 4
+# An uneven split of a kernel between threads stops its vectorisation.
+_EVEN_SPLIT = 32
 
 
 class Reference(Protocol):
@@ -72,7 +80,7 @@ class Gaussian:
 
 @jax.jit
 def _gaussian_draw(key: Array, mean: Any, scale: Any) -> Any:
-    noise = _standard_normal(key, mean)
+    noise = standard_normal(key, mean)
     return jax.tree.map(lambda m, s, z: m + s * z, mean, _scales_like(mean, scale), noise)
 
 
@@ -116,7 +124,7 @@ class UniformBall:
     def sample(self, key: Array) -> Any:
         """One model."""
         direction_key, distance_key = jax.random.split(key)
-        direction = _standard_normal(direction_key, self.center)
+        direction = standard_normal(direction_key, self.center)
         distance = self._radius() * jax.random.uniform(distance_key) ** (1 / self._dim())
         stretch = distance / _norm(direction)
         return jax.tree.map(lambda c, z: c + (stretch * z).astype(z.dtype), self.center, direction)
@@ -183,17 +191,27 @@ def _model_at(sample: Partial, key: Array, index: Array) -> Any:
 
 @partial(jax.jit, static_argnums=1)
 def _draw(model_at: Partial, num_samples: int) -> Any:
-    return jax.vmap(model_at)(jnp.arange(num_samples, dtype=jnp.uint32))
+    num_blocks, block = _blocks(model_at, num_samples)
+    indices = jnp.arange(num_blocks * block, dtype=jnp.uint32)
+    if num_blocks == 1:
+        models = jax.vmap(model_at)(indices)
+    else:
+        models = lax.map(model_at, indices, batch_size=block)
+    return jax.tree.map(lambda x: x[:num_samples], models)
 
 
-def _standard_normal(key: Array, model: Any) -> Any:
-    leaves, structure = jax.tree.flatten(model)
-    keys = [key] if len(leaves) == 1 else jax.random.split(key, len(leaves))
-    return jax.tree.map(
-        lambda leaf, key: jax.random.normal(key, jnp.shape(leaf), _float_dtype(leaf)),
-        model,
-        jax.tree.unflatten(structure, keys),
-    )
+def _blocks(model_at: Partial, num_samples: int) -> tuple[int, int]:
+    """How many blocks of how many models cover the draws, with few to spare."""
+    leaves = jax.tree.leaves(jax.eval_shape(model_at, np.uint32(0)))
+    numbers, limit = sum(leaf.size for leaf in leaves), tuning().drawn_numbers
+    # In a loop, every device would draw every model.
+    if num_samples * numbers <= _FEWEST_BLOCKS * limit or num_devices(model_at) > 1:
+        block = num_samples
+    else:
+        block = math.ceil(num_samples / math.ceil(num_samples * numbers / limit))
+    if block > _EVEN_SPLIT**2:
+        block += -block % _EVEN_SPLIT
+    return math.ceil(num_samples / block), block
 
 
 def _check_is_one_model(model: Any, like: Any) -> None:

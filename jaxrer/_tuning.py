@@ -20,6 +20,7 @@ class Tuning(NamedTuple):
         pairs_at_once: How many pairs of a λ and a model a path solves together.
         one_lam_from: From this many models of equal weight on, a path takes one λ at a time.
         block_numbers: What a block of losses may compute, counting every intermediate.
+        drawn_numbers: The parameters in a block of draws. Temporaries take a few times that.
     """
 
     branch_from: int
@@ -29,6 +30,7 @@ class Tuning(NamedTuple):
     pairs_at_once: int
     one_lam_from: int
     block_numbers: int
+    drawn_numbers: int
 
 
 CPU = Tuning(
@@ -39,6 +41,7 @@ CPU = Tuning(
     pairs_at_once=2**18,
     one_lam_from=2**14,
     block_numbers=2**24,
+    drawn_numbers=2**19,
 )
 ACCELERATOR = Tuning(
     branch_from=2**24,
@@ -48,6 +51,7 @@ ACCELERATOR = Tuning(
     pairs_at_once=2**24,
     one_lam_from=2**24,
     block_numbers=2**28,
+    drawn_numbers=2**28,
 )
 
 

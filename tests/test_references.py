@@ -25,6 +25,28 @@ def test_model_i_comes_from_fold_in(kind):
     chex.assert_trees_all_close(jax.tree.map(lambda x: x[3], models), wanted, rtol=1e-6)
 
 
+@pytest.mark.parametrize(("count", "shape"), [(1031, (7,)), (300_001, (7,)), (5, (1000, 500))])
+def test_blocks_and_padding_leave_the_draws_alone(count, shape):
+    def noise(index):
+        return jax.random.normal(jax.random.fold_in(KEY, index), shape)
+
+    def draws(scale):
+        return jaxrer.draw(KEY, jaxrer.Gaussian(jnp.zeros(shape), scale), num_samples=count)
+
+    wanted = jax.jit(jax.vmap(noise))(jnp.arange(count))
+    models, pull_back = jax.vjp(draws, 1.0)
+    np.testing.assert_allclose(models, wanted, rtol=1e-6)
+    assert pull_back(wanted)[0] == pytest.approx(np.square(wanted, dtype=float).sum(), rel=1e-4)
+
+
+def test_many_draws_need_little_more_memory_than_their_result():
+    def draws(mean):
+        return jaxrer.draw(KEY, jaxrer.Gaussian(mean, 1.0), num_samples=2**22)
+
+    memory = jax.jit(draws).lower(jnp.zeros(7)).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 1.5 * memory.output_size_in_bytes
+
+
 def test_gaussian_draws_and_density():
     reference = jaxrer.Gaussian(MEAN, {"w": jnp.array([0.5, 2.0]), "b": 0.1})
     models = jaxrer.draw(KEY, reference, num_samples=20_000)
