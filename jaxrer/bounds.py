@@ -39,6 +39,12 @@ _DOMAINS: dict[str, _Domain] = {
     "risk": ("in [0, 1]. Divide it by the loss's bound", lambda x: (x >= 0) & (x <= 1)),
     "kl": ("0 or more", lambda x: x >= 0),
 }
+_THEOREM_22_DOMAINS = _DOMAINS | {
+    "n": (
+        "finite, and Theorem 22 needs `n` >= 16. `covering_deviation` has no such limit",
+        lambda x: (x >= 16) & (x < np.inf),
+    )
+}
 
 
 def covering_excess_risk(
@@ -59,18 +65,15 @@ def covering_excess_risk(
         >>> print(jnp.stack(jaxrer.bounds.covering_excess_risk(**setting)))
         [0.6923 0.2642]
     """
-    if not isinstance(n, jax.core.Tracer) and np.any(_inputs.real_array("n", n) < 16):
-        raise ValueError(f"Theorem 22 needs `n` >= 16, got {n}. `covering_deviation` has no limit.")
-    return _evaluate(
-        _theorem_22, n=n, dim=dim, radius=radius, lipschitz=lipschitz, loss_bound=loss_bound
-    )
+    setting = {"n": n, "dim": dim, "radius": radius, "lipschitz": lipschitz}
+    return _evaluate(_theorem_22, _THEOREM_22_DOMAINS, **setting, loss_bound=loss_bound)
 
 
 def _theorem_22(
     n: Array, dim: Array, radius: Array, lipschitz: Array, loss_bound: Array
 ) -> tuple[Array, Array]:
     bound = 2 * jnp.maximum(loss_bound, 8 * radius * lipschitz) * jnp.sqrt(dim * jnp.log(n) / n)
-    return bound * jnp.where(n >= 16, 1, jnp.nan), jnp.maximum(1 - 2 * jnp.exp(-dim / 2), 0)
+    return bound, jnp.maximum(1 - 2 * jnp.exp(-dim / 2), 0)
 
 
 def covering_deviation(
@@ -93,7 +96,7 @@ def covering_deviation(
         0.134
     """
     setting = {"n": n, "dim": dim, "radius": radius, "lipschitz": lipschitz}
-    return _evaluate(_covering_deviation, **setting, loss_bound=loss_bound, delta=delta)
+    return _evaluate(_covering_deviation, _DOMAINS, **setting, loss_bound=loss_bound, delta=delta)
 
 
 def _covering_deviation(
@@ -131,7 +134,7 @@ def pac_bayes_kl(risk: ArrayLike, kl: ArrayLike, *, n: ArrayLike, delta: ArrayLi
         >>> print(f"{jaxrer.bounds.pac_bayes_kl(0.1, 5.0, n=2000, delta=0.05):.5f}")
         0.13682
     """
-    return _evaluate(_pac_bayes_kl, risk=risk, kl=kl, n=n, delta=delta)
+    return _evaluate(_pac_bayes_kl, _DOMAINS, risk=risk, kl=kl, n=n, delta=delta)
 
 
 def _pac_bayes_kl(risk: Array, kl: Array, n: Array, delta: Array) -> Array:
@@ -244,7 +247,7 @@ def bracket(solution: Solution, *, lipschitz: float, eps: float) -> Brackets:
         [0.3363 0.5863]
     """
     return Brackets(
-        *_brackets(checked_solution(solution), **_checked(lipschitz=lipschitz, eps=eps))
+        *_brackets(checked_solution(solution), **_checked(_DOMAINS, lipschitz=lipschitz, eps=eps))
     )
 
 
@@ -258,7 +261,7 @@ def _brackets(solution: Solution, lipschitz: Array, eps: Array) -> list[tuple[Ar
         return value - reach, value + reach
 
     # Moving the risks by L·ε moves each value by as much. The rest is the solver's accuracy.
-    shift = (_guarded("lipschitz", lipschitz) * _guarded("eps", eps)).astype(best.dtype)
+    shift = (lipschitz * eps).astype(best.dtype)
     reach = shift + 100 * rounding * jnp.nan_to_num(jnp.abs(objective - best), posinf=0)
     normalizer_reach = shift + 100 * rounding * lam if solution._is_type2 else reach / lam
     low, high = around(best, shift)
@@ -269,33 +272,39 @@ def _brackets(solution: Solution, lipschitz: Array, eps: Array) -> list[tuple[Ar
     ]
 
 
-def _checked(**arguments: ArrayLike) -> dict[str, Any]:
-    """The arguments as float arrays. A value out of its domain raises, unless it is traced."""
+def _checked(domains: dict[str, _Domain], **arguments: ArrayLike) -> dict[str, Any]:
+    """The arguments as float arrays. A value out of its domain raises, or is NaN if traced."""
     values = {name: _inputs.real_array(name, value) for name, value in arguments.items()}
     is_wide = any(value.dtype == np.float64 for value in values.values())
-    dtype = jnp.result_type(float) if is_wide else np.float32
-    for name, value in values.items():
-        description, holds = _DOMAINS[name]
-        if not isinstance(value, jax.core.Tracer) and not (valid := holds(np.asarray(value))).all():
-            raise ValueError(
-                f"Got {np.asarray(value)[~valid][0]}, but `{name}` must be {description}."
-            )
-    return {name: x if x.dtype == dtype else x.astype(dtype) for name, x in values.items()}
+    dtype = jax.dtypes.canonicalize_dtype(np.float64 if is_wide else np.float32)
+    return {name: _within(domains[name], name, value, dtype) for name, value in values.items()}
 
 
-def _evaluate(formula: Callable[..., Any], **arguments: ArrayLike) -> Any:
-    """A formula of arguments that broadcast. It is NaN where a traced one is out of its domain."""
-    return _broadcast_formula(formula, _checked(**arguments))
+def _within(domain: _Domain, name: str, value: Any, dtype: np.dtype) -> Any:
+    description, holds = domain
+    if isinstance(value, jax.core.Tracer):
+        return _guarded(holds, value.astype(dtype))
+    host = np.asarray(value)
+    # Comparing a Python number is ten times as fast.
+    if not (holds(host).all() if host.ndim else holds(host.item())):
+        raise ValueError(f"Got {host[~holds(host)][0]}, but `{name}` must be {description}.")
+    return value if value.dtype == dtype else value.astype(dtype)
+
+
+@partial(jax.jit, static_argnums=0)
+def _guarded(holds: Callable[[Array], Array], value: Array) -> Array:
+    return value * jnp.where(holds(value), 1, jnp.nan)
+
+
+def _evaluate(
+    formula: Callable[..., Any], domains: dict[str, _Domain], **arguments: ArrayLike
+) -> Any:
+    """A formula of checked arguments that broadcast."""
+    return _broadcast_formula(formula, _checked(domains, **arguments))
 
 
 @partial(jax.jit, static_argnums=0)
 def _broadcast_formula(formula: Callable[..., Any], values: dict[str, Array]) -> Any:
     shape = jnp.broadcast_shapes(*(value.shape for value in values.values()))
     ranked = {name: lax.broadcast_to_rank(value, len(shape)) for name, value in values.items()}
-    results = formula(**{name: _guarded(name, value) for name, value in ranked.items()})
-    return jax.tree.map(lambda result: jnp.broadcast_to(result, shape), results)
-
-
-def _guarded(name: str, value: Array) -> Array:
-    """NaN outside the argument's domain, which `_checked` cannot test if the value is traced."""
-    return value * jnp.where(_DOMAINS[name][1](value), 1, jnp.nan)
+    return jax.tree.map(lambda result: jnp.broadcast_to(result, shape), formula(**ranked))
