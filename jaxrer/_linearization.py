@@ -8,7 +8,7 @@ Every rule is written in terms of `measure`, which it differentiates, so it hold
 """
 
 from collections.abc import Callable
-from functools import cached_property, wraps
+from functools import cached_property, reduce, wraps
 from typing import Any, TypeVar
 
 import jax
@@ -16,7 +16,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
+from jaxrer import _passes
 from jaxrer._curvature import Curvature
+from jaxrer._sample import Sample
 from jaxrer._tilt import Measure, Solved
 
 Value = TypeVar("Value")
@@ -170,22 +172,33 @@ class Linearization:
 
     # The response.
 
-    def pushed(self, answer: Callable[..., Array]) -> Array:
+    def pushed(self, answer: Callable[..., Array], *, by_log_q: bool = False) -> Array:
         """A linear function of the push. Only the inputs that move cost a pass."""
-        tangent = self.pushed_by_risks(answer)
+        tangent = self.pushed_by_risks(answer, by_log_q=by_log_q)
         if self.moves_lam:
             tangent += answer(self.scaled_risks, is_tangent=False) * (self.d_lam / self.unit)
         return tangent
 
-    def pushed_by_risks(self, answer: Callable[..., Array]) -> Array:
+    def pushed_by_risks(self, answer: Callable[..., Array], *, by_log_q: bool = False) -> Array:
         """The same with λ held still."""
-        if not (self.moves_risks or moves(self._tangent.outside_risk)):
+        pulls = []
+        if self.moves_risks or moves(self._tangent.outside_risk):
+            pulls.append(self.d_scaled_risks)
+        if by_log_q:
+            d_log_q = self._or_zero(self._tangent.sample.log_q)
+            pulls.append(jnp.where(self.active, d_log_q, 0) * -self.scaled_lam)
+        if not pulls:
             return jnp.zeros_like(self.lam)
-        return -answer(self.d_scaled_risks, is_tangent=True) * self.scaled_lam
+        return -answer(reduce(jnp.add, pulls), is_tangent=True) * self.scaled_lam
 
-    def along_push(self, gradient: Array) -> Array:
+    @property
+    def log_q_pushes(self) -> bool:
+        """Type-I's P answers `log_q` as it does −L/λ, so the tangent needs no normalising."""
+        return self.moves_log_q and not self.tilt.reverse
+
+    def along_push(self, gradient: Array, *, by_log_q: bool = False) -> Array:
         """Σ gradient·v."""
-        return self.pushed(lambda values, is_tangent: self.sum(gradient * values))
+        return self.pushed(lambda v, is_tangent: self.sum(gradient * v), by_log_q=by_log_q)
 
     def answer(self, values: Array, *, is_tangent: bool) -> Array:
         """The change in each `log_ratio` if these values are the push."""
@@ -200,14 +213,20 @@ class Linearization:
 
     @cached_property
     def d_p(self) -> Array:
-        d_p = self.pushed(self.curvature.flow)
-        if self.moves_log_q:
+        d_p = self.pushed(self.curvature.flow, by_log_q=self.log_q_pushes)
+        if self.moves_log_q and not self.log_q_pushes:
             d_p += self.curvature.balanced(self.measure.p * self.d_log_q)
         return d_p
 
     @cached_property
     def d_log_ratio(self) -> Array:
         return jnp.where(self.active, self.pushed(self.answer) - self.uptake * self.reweighting, 0)
+
+    @cached_property
+    def d_log_p(self) -> Array:
+        if self.log_q_pushes:
+            return jnp.where(self.active, self.pushed(self.answer, by_log_q=True), 0)
+        return jnp.where(self.active, self.d_log_q + self.d_log_ratio, 0)
 
     def flow_by_push(self, centred: Array) -> Array:
         """Σ values·dp, as far as the push causes it."""
@@ -223,6 +242,8 @@ class Linearization:
 
     def flow(self, centred: Array) -> Array:
         """Σ values·dp, the outside model included."""
+        if self.log_q_pushes:
+            return self.along_push(self.curvature.flow(centred), by_log_q=True)
         return self.flow_by_push(centred) + self.flow_by_log_q(centred)
 
     @cached_property
@@ -282,13 +303,17 @@ def response_ceiling(response: Array) -> float:
 def measure(solved: Solved) -> Measure:
     """Q and P for all models: zero in an empty row, and NaN in a bad one."""
     problem, tilt = solved.problem, solved.tilt
-    models, active = problem.models(), active_models(solved)
-    scale = jnp.where(solved.is_bad, jnp.nan, 1 / problem.total_mass)
-    log_ratio = jnp.where(active, tilt.log_ratio(models.excess), 0)
-    response = tilt.response(jnp.where(active, models.excess, jnp.inf))
-    return Measure(
-        q=jnp.zeros_like(log_ratio) + problem.sample.masked(models.mass * scale, 0.0),
-        p=jnp.where(active, tilt.weights(models) * scale, 0),
-        log_ratio=log_ratio,
-        response=jnp.minimum(response, response_ceiling(response)),
-    )
+    nan_if_bad = jnp.where(solved.is_bad, jnp.nan, jnp.ones_like(problem.lam))
+
+    def terms(block: Sample) -> list[Array]:
+        part = solved.replace(sample=block)
+        models, active = problem.models(block), active_models(part)
+        return [
+            block.masked(models.mass * (nan_if_bad / problem.total_mass), 0.0),
+            jnp.where(active, tilt.probabilities(part.problem, nan_if_bad), 0),
+            jnp.where(active, tilt.log_ratio(models.excess), 0),
+        ]
+
+    q, p, log_ratio = _passes.each(terms, problem.sample, problem.sample.axis)
+    response = tilt.response(jnp.where(active_models(solved), problem.models().excess, jnp.inf))
+    return Measure(q, p, log_ratio, jnp.minimum(response, response_ceiling(response)))

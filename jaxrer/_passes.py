@@ -26,6 +26,8 @@ _VECTOR = 8
 # Threads must split whole rows: an uneven split of the innermost loop stops its vectorisation.
 _ROW, _ROWS_FROM = 32, 2**13
 _ARGMAX_ROWS_FROM = 512
+# Threads share a row of this length, and most counts of them share a multiple of that one evenly.
+_SHARED_FROM, _EVENLY_SHARED = 2**16, 960
 # XLA shares a fold of this size between threads, but waking them takes longer than it does for one
 # thread to write every summand to its cache.
 _ONE_THREAD_BYTES = range(10_000, 2**17)
@@ -98,6 +100,26 @@ def reduce(
     else:
         results = lax.platform_dependent(arrays, cpu=on_cpu, default=whole)
     return results if axis_name is None else reduction.across(results, axis_name)
+
+
+def each(terms: Terms, arrays: Any, axis: int) -> list[Array]:
+    """The terms of every model. The arguments are those of `reduce`.
+
+    The CPU computes `exp` and `log` one number at a time if its threads get unequal shares of a
+    row. So a row of odd length is cut into a part that they can share evenly, and a short rest.
+    """
+    shape, whole = jax.tree.leaves(arrays)[0].shape, partial(_evaluate, terms)
+    size = shape[axis]
+    if size % 2 == 0 or size < _SHARED_FROM or size < math.prod(shape) or num_devices(arrays) > 1:
+        return whole(arrays)
+
+    def in_two_parts(arrays: Any) -> list[Array]:
+        cut = size - size % _EVENLY_SHARED
+        even = whole(jax.tree.map(lambda x: lax.slice_in_dim(x, 0, cut, 1, axis), arrays))
+        rest = whole(jax.tree.map(lambda x: lax.slice_in_dim(x, cut, size, 1, axis), arrays))
+        return [jnp.concatenate(parts, axis) for parts in zip(even, rest, strict=True)]
+
+    return lax.platform_dependent(arrays, cpu=in_two_parts, default=whole)
 
 
 def argmax(values: Array, axis: int) -> Array:

@@ -35,6 +35,7 @@ class Models(NamedTuple):
         return jnp.where(self.excess == jnp.inf, 0, self.excess)
 
 
+Term = Callable[[Models], Array]
 Terms = Callable[[Models], Sequence[Array]]
 
 
@@ -55,16 +56,19 @@ class Problem:
     outside_risk: Array | None
     min_risk: Array
     max_log_q: Array
+    min_log_q: Array
     total_mass: Array
     status: Array
     limit: Array | None = None
     budget: Array | None = None
 
-    def models(self, block: Sample | None = None) -> Models:
+    def models(self, block: Sample | None = None, *, masks: bool = True) -> Models:
         """The models of a block of the sample, or else all of them."""
         block = self.sample if block is None else block
         difference = block.risks.astype(block.dtype) - block.signed(self.min_risk)
-        excess = block.masked(difference * (block.sign / self.lam), 0.0)
+        excess = difference * (block.sign / self.lam)
+        if masks:
+            excess = block.masked(excess, 0.0)
         if self.limit is not None:
             excess = jnp.where((self.limit < 0) & (excess > 0), jnp.inf, excess)
         if block.log_q is None:
@@ -81,13 +85,42 @@ class Problem:
         """Sums each term over the sample, in one pass."""
         return self.sample.reduce(_passes.SUM, lambda block: terms(self.models(block)), cost)
 
-    def means(self, terms: Terms, cost: Cost = Cost.HIGH) -> list[Array]:
+    def means(self, terms: Terms) -> list[Array]:
         """The sums over the total mass, so that the term `mass * f` gives E_Q[f]."""
-        if cost is Cost.BRANCH_FREE and self.sample.is_uniform:
-            return [total / self.total_mass for total in self.sums(terms, cost)]
         # Summing the mass again is nearly free, and lets `jit` drop the pass for `total_mass`.
-        total_mass, *sums = self.sums(lambda models: [models.mass, *terms(models)], cost)
+        total_mass, *sums = self.sums(lambda models: [models.mass, *terms(models)])
         return [total / total_mass for total in sums]
+
+    def sum_and_mass(self, term: Term) -> list[Array]:
+        """The sum of a term of branch-free arithmetic, and the total mass."""
+        if self.sample.is_uniform:
+            return [*self.sums(lambda models: [term(models)], Cost.BRANCH_FREE), self.total_mass]
+        return self._unmasked_if_possible(
+            lambda models: [self.sample.sum(term(models)), self.total_mass],
+            lambda: self.sums(lambda models: [term(models), models.mass], Cost.BRANCH_FREE),
+        )
+
+    def mean(self, term: Term) -> Array:
+        total, total_mass = self.sum_and_mass(term)
+        return total / total_mass
+
+    def reduce(self, reduction: _passes.Reduction, term: Term) -> Array:
+        """The sum or the maximum of a short term over the sample."""
+        return self._unmasked_if_possible(
+            lambda models: [reduction.along(term(models), axis=self.sample.axis, keepdims=True)],
+            lambda: self.sample.reduce(reduction, lambda b: [term(self.models(b))], Cost.LOW),
+        )[0]
+
+    def _unmasked_if_possible(
+        self, unmasked: Callable[[Models], list[Array]], masked: Callable[[], list[Array]]
+    ) -> list[Array]:
+        """Without a mask a pass is twice as fast, and most samples remove no model."""
+        sample = self.sample
+        is_large = self.saves_passes and sample.risks.size >= tuning().unmasked_from
+        if not (is_large and sample.has_plain_log_q):
+            return masked()
+        removes_any = _passes.max_over_batch(self.min_log_q == -jnp.inf)
+        return lax.cond(removes_any, masked, lambda: unmasked(self.models(masks=False)))
 
     @property
     def saves_passes(self) -> bool:
@@ -101,10 +134,6 @@ class Problem:
             return passes()
         return lax.cond(_passes.max_over_batch(is_needed), passes, lambda: jnp.zeros_like(self.lam))
 
-    def largest(self, term: Callable[[Models], Array]) -> Array:
-        """The maximum of a term over the sample."""
-        return self.sample.reduce(_passes.MAX, lambda b: [term(self.models(b))], Cost.LOW)[0]
-
 
 def lam_range(dtype: np.dtype) -> tuple[float, float]:
     """The λ that a dtype can serve. Above it, (L − min L)/λ would underflow for ordinary risks."""
@@ -114,7 +143,7 @@ def lam_range(dtype: np.dtype) -> tuple[float, float]:
 
 def pose(sample: Sample, lam: Array, outside_risk: Array | None) -> Problem:
     """Finds the extremes of the sample, and the rows that cannot be solved."""
-    min_risk, max_log_q = lax.stop_gradient(sample).extremes()
+    min_risk, max_log_q, min_log_q = lax.stop_gradient(sample).extremes()
 
     def per_row(value: Array) -> Array:
         value = jnp.expand_dims(value, sample.axis) if value.ndim else value
@@ -134,10 +163,11 @@ def pose(sample: Sample, lam: Array, outside_risk: Array | None) -> Problem:
         checks.append((~(outside_risk > -jnp.inf), Status.BAD_OUTSIDE_RISK))
 
     size = jnp.full_like(min_risk, sample.size)
-    problem = Problem(sample, lam, outside_risk, min_risk, max_log_q, size, first_failure(*checks))
+    status = first_failure(*checks)
+    problem = Problem(sample, lam, outside_risk, min_risk, max_log_q, min_log_q, size, status)
     if sample.is_uniform:
         return problem
-    (total_mass,) = lax.stop_gradient(problem).sums(lambda models: [models.mass], Cost.LOW)
+    total_mass = lax.stop_gradient(problem).reduce(_passes.SUM, lambda models: models.mass)
     if sample.is_split:  # Makes the solver wait for the sum.
         problem = dataclasses.replace(problem, status=jnp.where(total_mass < 0, -1, problem.status))
     return dataclasses.replace(problem, total_mass=total_mass)

@@ -206,7 +206,7 @@ def weights(solved: Solved) -> Array:
     return measure(solved).p
 
 
-@with_tangent(lambda at: jnp.where(at.active, at.d_log_q + at.d_log_ratio, 0))
+@with_tangent(lambda at: at.d_log_p)
 def log_weights(solved: Solved) -> Array:
     log_q = solved.problem.models().log_mass - jnp.log(solved.problem.total_mass)
     return jnp.where(active_models(solved), log_q + measure(solved).log_ratio, -jnp.inf)

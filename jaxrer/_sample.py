@@ -63,6 +63,14 @@ class Sample:
         return self.log_q is None and self.where is None
 
     @property
+    def has_plain_log_q(self) -> bool:
+        """Whether there is a `log_q` and no `where`, and nothing to convert or broadcast."""
+        if self.log_q is None or self.where is not None:
+            return False
+        is_alike = (self.log_q.shape, self.log_q.dtype) == (self.risks.shape, self.risks.dtype)
+        return is_alike and self.risks.dtype == self.dtype
+
+    @property
     def is_split(self) -> bool:
         """Whether a pass may end in a collective.
 
@@ -94,8 +102,8 @@ class Sample:
             cost = Cost.LOW if self.log_q is None else Cost.MEDIUM
         return _passes.reduce(reduction, terms, cost, self, self.axis, self.axis_name)
 
-    def extremes(self) -> tuple[Array, Array]:
-        """The lowest risk, which may overlook NaN, and the largest `log_q`, with NaN as +inf."""
+    def extremes(self) -> tuple[Array, Array, Array]:
+        """The lowest risk, and the largest and least `log_q`. Only the largest sees NaN, as inf."""
 
         # The risks keep the caller's sign: XLA would write their negation to memory.
         def terms(block: Sample) -> list[Array]:
@@ -103,11 +111,13 @@ class Sample:
             if block.is_uniform:
                 return [risks]
             log_q = block.kept_log_q()
-            return [risks, -self.sign * jnp.where(jnp.isnan(log_q), jnp.inf, log_q)]
+            negated = -self.sign * jnp.where(jnp.isnan(log_q), jnp.inf, log_q)
+            return [risks, negated] if block.log_q is None else [risks, negated, self.sign * log_q]
 
         reduction = _passes.MIN if self.sign > 0 else _passes.MAX
         best, *others = map(self.signed, self.reduce(reduction, terms, Cost.BRANCH_FREE))
-        return best, -others[0] if others else jnp.zeros_like(best)
+        zeros = jnp.zeros_like(best)
+        return best, -others[0] if others else zeros, others[1] if others[1:] else zeros
 
     def has_nan_risk(self) -> Array:
         """Found through a sum, which passes NaN on. Magnitudes cannot cancel to inf − inf."""

@@ -161,7 +161,7 @@ def _refuse_derivative(primals: Any, tangents: Any) -> NoReturn:
 
 
 def _summarize_row(sample: Sample) -> Summary:
-    (best_risk,), (max_log_q,) = sample.extremes()
+    (best_risk,), (max_log_q,), _ = sample.extremes()
     risks = sample.masked(sample.signed(sample.risks), jnp.inf)
     is_bad = sample.has_nan_risk()[0] | (best_risk == -jnp.inf)
     status = first_failure((max_log_q == jnp.inf, Status.BAD_LOG_Q), (is_bad, Status.BAD_RISK))

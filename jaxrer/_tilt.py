@@ -55,6 +55,9 @@ class Tilt(Protocol):
     def weights(self, models: Models) -> Array:
         """p, on the scale of `models.mass`."""
 
+    def probabilities(self, problem: Problem, factor: Array) -> Array:
+        """p of all models, times a factor for each row."""
+
     def log_ratio(self, excess: Array) -> Array: ...
 
     def response(self, excess: Array) -> Array: ...

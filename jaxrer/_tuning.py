@@ -4,6 +4,7 @@ A CPU waits on memory. An accelerator waits on the host, which launches each ker
 the condition of each loop and branch, so it wants fewer and larger steps.
 """
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -14,6 +15,7 @@ class Tuning(NamedTuple):
 
     Attributes:
         branch_from: On fewer risks, a branch or a loop costs more than the passes that it skips.
+        unmasked_from: From this many risks with `log_q` on, sums skip a mask that removes none.
         warm_start_from: On fewer risks in a row, solving a subsample first does not pay.
         bin_copies: Neighbours go to different copies of a histogram, so as not to wait on one sum.
         weighted_bin_copies: The same with `log_q`, whose histogram is larger.
@@ -24,6 +26,7 @@ class Tuning(NamedTuple):
     """
 
     branch_from: int
+    unmasked_from: float
     warm_start_from: int
     bin_copies: int
     weighted_bin_copies: int
@@ -35,6 +38,7 @@ class Tuning(NamedTuple):
 
 CPU = Tuning(
     branch_from=2**10,
+    unmasked_from=2**14,
     warm_start_from=2**16,
     bin_copies=4,
     weighted_bin_copies=1,
@@ -45,6 +49,7 @@ CPU = Tuning(
 )
 ACCELERATOR = Tuning(
     branch_from=2**24,
+    unmasked_from=math.inf,
     warm_start_from=2**26,
     bin_copies=64,
     weighted_bin_copies=8,

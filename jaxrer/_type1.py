@@ -4,6 +4,7 @@ With the excess x = (L − min L)/λ and Z = E_Q[exp(−x)], that is p = q·exp(
 """
 
 import dataclasses
+import math
 from collections.abc import Hashable
 from typing import ClassVar
 
@@ -14,7 +15,7 @@ from jax.typing import ArrayLike
 
 from jaxrer import _inputs, _quantities
 from jaxrer._linearization import Linearization
-from jaxrer._passes import Cost
+from jaxrer._passes import MAX
 from jaxrer._problem import Models, Problem
 from jaxrer._solution import Solution, solve
 from jaxrer._status import Status, first_failure
@@ -51,22 +52,30 @@ def type1(
 
 
 def _find_tilt(problem: Problem) -> "GibbsTilt":
-    # The best model may be too light to set the scale.
-    if problem.sample.log_q is None:
-        shift = jnp.zeros_like(problem.lam)
-    else:
-        shift = problem.largest(lambda models: models.log_mass - models.excess)
-
     def measure_shortfall() -> Array:
-        return problem.means(lambda m: [m.mass * -jnp.expm1(-m.excess)], Cost.BRANCH_FREE)[0]
+        return problem.mean(lambda models: models.mass * -jnp.expm1(-models.excess))
 
-    (shifted_z,) = problem.means(lambda models: [_tilted(models, shift)], Cost.BRANCH_FREE)
+    shift = _shift(problem)
+    shifted_sum, total_mass = problem.sum_and_mass(lambda models: _tilted(models, shift))
+    shifted_z = shifted_sum / total_mass
     log_z = shift + jnp.log(shifted_z)
     # At large λ, Z rounds to one and only its shortfall 1 − Z keeps any digits.
     is_near_one = log_z > -0.25
     shortfall = problem.if_needed(is_near_one, measure_shortfall)
     log_z = jnp.where(is_near_one, jnp.log1p(-shortfall), log_z)
-    return GibbsTilt(log_z, shift, shifted_z)
+    return GibbsTilt(log_z, shift, shifted_z, shifted_sum)
+
+
+def _shift(problem: Problem) -> Array:
+    """The log of the largest tilted mass, if the best model may be too light to set the scale."""
+
+    def largest_exponent() -> Array:
+        return problem.reduce(MAX, lambda models: models.log_mass - models.excess)
+
+    if problem.sample.log_q is None:
+        return jnp.zeros_like(problem.lam)
+    is_needed = problem.min_log_q - problem.max_log_q < math.log(jnp.finfo(problem.lam.dtype).eps)
+    return jnp.where(is_needed, problem.if_needed(is_needed, largest_exponent), 0)
 
 
 def _tilted(models: Models, shift: Array) -> Array:
@@ -81,12 +90,13 @@ class GibbsTilt:
     log_z: Array
     shift: Array
     shifted_z: Array
+    shifted_sum: Array
 
     reverse: ClassVar[bool] = False
 
     @property
     def status(self) -> Array:
-        return first_failure((jnp.isnan(self.shifted_z), Status.BAD_RISK))
+        return first_failure((jnp.isnan(self.shifted_sum), Status.BAD_RISK))
 
     @property
     def objective_status(self) -> Array:
@@ -102,6 +112,9 @@ class GibbsTilt:
 
     def weights(self, models: Models) -> Array:
         return _tilted(models, self.shift) / self.shifted_z
+
+    def probabilities(self, problem: Problem, factor: Array) -> Array:
+        return _tilted(problem.models(), self.shift) * (factor / self.shifted_sum)
 
     def log_ratio(self, excess: Array) -> Array:
         return -self.log_z - excess

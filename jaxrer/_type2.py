@@ -20,7 +20,7 @@ from jax.typing import ArrayLike
 
 from jaxrer import _inputs, _quantities
 from jaxrer._linearization import Linearization, response_ceiling
-from jaxrer._passes import Cost
+from jaxrer._passes import MAX, Cost
 from jaxrer._problem import Models, Problem
 from jaxrer._solution import Solution, solve
 from jaxrer._status import Status, first_failure
@@ -251,7 +251,7 @@ def _lift(problem: Problem, root: _Iterate, least_mass: float) -> Array:
         return jnp.where(models.excess == 0, models.log_mass, -jnp.inf)
 
     def measure_lift() -> Array:
-        shift = problem.largest(log_best)
+        (shift,) = problem.sample.reduce(MAX, lambda b: [log_best(problem.models(b))], Cost.LOW)
         (shifted,) = problem.means(lambda models: [jnp.exp(log_best(models) - shift)])
         return jnp.where(is_lifted, math.log(least_mass) - shift - jnp.log(shifted), 0)
 
@@ -282,6 +282,9 @@ class ReverseTilt:
             q = jnp.exp(models.log_mass + jnp.where(x == 0, self.lift, 0))
         return q / (self.gap + x)
 
+    def probabilities(self, problem: Problem, factor: Array) -> Array:
+        return self.weights(problem.models()) * (factor / problem.total_mass)
+
     def log_ratio(self, excess: Array) -> Array:
         lift = 0 if self.lift is None else jnp.where(excess == 0, self.lift, 0)
         distance = self.gap + excess
@@ -303,9 +306,7 @@ class ReverseTilt:
         """min L + λ·(c + E_Q[log(s + x)]), the dual function at the rough root."""
         # Keeps 1 − c positive, and moves a stationary value by less than that.
         slack = jnp.minimum(self.rough_slack, 1 - jnp.finfo(self.slack.dtype).eps)
-        (kl_qp,) = problem.means(
-            lambda models: [models.mass * jnp.log1p(models.excess - slack)], Cost.BRANCH_FREE
-        )
+        kl_qp = problem.mean(lambda models: models.mass * jnp.log1p(models.excess - slack))
         # An infinite risk gives NaN if its reference weight underflows.
         kl_qp = jnp.where(jnp.isnan(kl_qp), jnp.inf, kl_qp)
         value = problem.min_risk + problem.lam * (slack + kl_qp)

@@ -116,7 +116,7 @@ def test_seeded_problems_with_an_outside_model():
         check(jaxrer.type2, jaxrer.type2(**problem), exact(jaxrer.type2, **problem), **problem)
 
 
-@pytest.mark.parametrize("size", [2**26, 1_000_003])
+@pytest.mark.parametrize("size", [pytest.param(2**26, marks=pytest.mark.slow), 1_000_003])
 def test_large_samples_at_every_scale_of_lam(solver, size):
     """Repeated risks have an exact answer, and their rounding errors do not average out."""
     values = np.float32([0.1, 0.3, 0.7, 1.1])
@@ -138,6 +138,25 @@ def test_large_samples_around_the_critical_lam(solver, option):
         assert answer.has_objective(solution.objective), case.name
         assert answer.has_weights(solution.weights), case.name
         assert solution.steps <= 6, case.name
+
+
+@pytest.mark.parametrize("last", [(1.1, 0), (np.nan, -np.inf), (-1e30, -np.inf)])
+def test_a_large_weighted_sample_with_and_without_removed_models(solver, last):
+    """The best model's mass lies on either side of the one that makes Type-I shift its sum."""
+    copies = 2**14 + 1
+    for best_log_q in (0, -15, -17, -200):
+        models = [(0.1, best_log_q), (0.3, -1), (0.7, 0), (2.0, -3), last]
+        values, log_q = np.float32(models).T
+        kept = log_q > -np.inf
+        for lam in np.float32([1e-9, 1e-2, 0.6, 1e9]):
+            answer = exact(solver, values[kept], lam, log_q=log_q[kept])
+            weights = np.pad(answer["weights"], (0, np.sum(~kept)))
+            answer |= {
+                "weights": np.repeat(weights / copies, copies),
+                "ess": answer["ess"] * copies,
+            }
+            solution = solver(np.repeat(values, copies), lam, log_q=np.repeat(log_q, copies))
+            check(solver, solution, answer, values[kept], lam, log_q[kept])
 
 
 def test_rows_that_need_an_extra_pass_get_it_beside_rows_that_do_not(solver):

@@ -92,6 +92,7 @@ def test_certify_scales_labels_and_checks():
         bounds.certify(solution, n=10, delta=5.0, loss_bound=4.0, data_free_prior=True)
 
 
+@pytest.mark.slow
 def test_the_breast_cancer_certificate():
     found, test_errors = np.transpose(
         [guarantees.certificate(jaxrer.type1, seed) for seed in range(5)]

@@ -62,6 +62,7 @@ def test_every_output_against_the_oracle(solver):
         check(solver, ["objective"], risks=risks, log_q=log_q, lam=np.ptp(risks) * 10.0**power)
 
 
+@pytest.mark.slow
 def test_every_output_with_an_outside_model():
     for lam in (2e-3, 0.2, 2.0, 2e3):
         check(jaxrer.type2, risks=[1, 2, 1.5, 3], log_q=[0, 1, 0, 0], lam=lam, outside_risk=0.5)
@@ -76,6 +77,7 @@ def test_every_output_when_one_model_holds_nearly_all_of_q(solver):
         check(solver, risks=risks, log_q=log_q, lam=np.ptp(risks) * 10 ** rng.uniform(-3, 3))
 
 
+@pytest.mark.slow
 def test_second_derivatives_agree_in_all_four_orders(solver):
     def combined(flat):
         solution = solver(flat[1:], flat[0])
