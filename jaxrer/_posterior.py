@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrer._devices import replicated
+from jaxrer._tuning import evenly_shared
 
 # Each level of the tree uses about one of a random number's 23 bits.
 _LEVELS_PER_COIN = 6
@@ -45,6 +46,8 @@ def _descend(key: Array, weights: Array, num_samples: int) -> Array:
     starts = jnp.cumsum(jnp.array([0] + [level.shape[-1] for level in levels], jnp.int32))
     num_coins = math.ceil(len(levels) / _LEVELS_PER_COIN)
     coins = jax.random.uniform(key, (num_coins, *indices.shape), weights.dtype)
+    spare = [(0, 0)] * (weights.ndim - 1) + [(0, evenly_shared(num_samples) - num_samples)]
+    indices, coins = jnp.pad(indices, spare), jnp.pad(coins, [(0, 0), *spare])
 
     def step(depth: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         indices, coin = state
@@ -56,4 +59,5 @@ def _descend(key: Array, weights: Array, num_samples: int) -> Array:
         coin = jnp.where(is_right, coin, coin - chance) / jnp.where(is_right, chance, 1 - chance)
         return 2 * indices + is_right, jnp.minimum(coin, 1 - jnp.finfo(coin.dtype).epsneg)
 
-    return lax.fori_loop(0, len(levels), step, (indices, jnp.zeros_like(indices, coins.dtype)))[0]
+    start = indices, jnp.zeros_like(indices, coins.dtype)
+    return lax.fori_loop(0, len(levels), step, start)[0][..., :num_samples]

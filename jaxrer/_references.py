@@ -16,12 +16,10 @@ from jax.typing import ArrayLike
 from jaxrer._devices import num_devices
 from jaxrer._inputs import positive_int
 from jaxrer._noise import standard_normal
-from jaxrer._tuning import tuning
+from jaxrer._tuning import evenly_shared, tuning
 
 # Fewer blocks save less than it costs to join them.
 _FEWEST_BLOCKS = 4
-# An uneven split of a kernel between threads stops its vectorisation.
-_EVEN_SPLIT = 32
 
 
 class Reference(Protocol):
@@ -209,8 +207,7 @@ def _blocks(model_at: Partial, num_samples: int) -> tuple[int, int]:
         block = num_samples
     else:
         block = math.ceil(num_samples / math.ceil(num_samples * numbers / limit))
-    if block > _EVEN_SPLIT**2:
-        block += -block % _EVEN_SPLIT
+    block = evenly_shared(block)
     return math.ceil(num_samples / block), block
 
 

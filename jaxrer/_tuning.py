@@ -62,3 +62,8 @@ ACCELERATOR = Tuning(
 
 def tuning() -> Tuning:
     return CPU if jax.default_backend() == "cpu" else ACCELERATOR
+
+
+def evenly_shared(count: int) -> int:
+    """At most 3% more. An uneven split of a kernel between threads stops its vectorisation."""
+    return count if count < 1024 else count + -count % 32
