@@ -20,22 +20,22 @@ from jaxrer._sample import Sample
 # A float32 matrix product may add its terms in one run. These many are few enough for a value, and
 # for a derivative. Ten million lose all but two digits.
 _PRODUCT_UP_TO, _TANGENT_PRODUCT_UP_TO = 2**14, 2**21
-# The CPU vectorises a sum across the values of a model. This few are faster one by one.
-_NARROW = 8
+# The CPU vectorises a sum across the values of a model. Few are faster one by one, or if rows share
+# them by short products, which suit a few more too.
+_COLUMNS_UP_TO, _BLOCKS_UP_TO = 8, 16
 
 
 def weighted_sum(sample: Sample, weights: Array, values: Array) -> Array:
     """Σ p·values over the sample, with the batch axes first and the values' own axes after."""
     values = _aligned(values, weights.shape, sample.axis)
-    position, width = weights.ndim + sample.axis, math.prod(values.shape[weights.ndim :])
+    position, width = weights.ndim + sample.axis, _width(weights, values)
     if sample.is_split or num_devices(values) > 1:
         total = _masked_sum(position, weights, values)
         return total if sample.axis_name is None else lax.psum(total, sample.axis_name)
-    terms = _rounded_terms(position, weights)
-    if terms > _PRODUCT_UP_TO and 0 < width <= _NARROW:
+    is_long = _rounded_terms(position, weights) > _PRODUCT_UP_TO
+    is_shared = values.shape[: weights.ndim] != weights.shape
+    if is_long and 0 < width <= _COLUMNS_UP_TO and (width == 1 or not is_shared):
         return _sum_by_columns(position, weights, values)
-    if terms > _TANGENT_PRODUCT_UP_TO:
-        return _masked_sum(position, weights, values)
     return _mended_sum(position, weights, values.astype(jnp.result_type(weights, values)))
 
 
@@ -56,6 +56,10 @@ def _aligned(values: Array, shape: tuple[int, ...], axis: int) -> Array:
         f"`values` has a leaf of shape {values.shape}. Start its shape with that of the risks, "
         f"{shape}, or with one axis for the {size} models."
     )
+
+
+def _width(weights: Array, values: Array) -> int:
+    return math.prod(values.shape[weights.ndim :])
 
 
 def _rounded_terms(position: int, weights: Array) -> int:
@@ -89,9 +93,25 @@ def _sum_by_columns(position: int, weights: Array, values: Array) -> Array:
     return sums.reshape(sums.shape[:-1] + values.shape[weights.ndim :])
 
 
+def _product_in_blocks(position: int, weights: Array, values: Array) -> Array:
+    def product(start: int | Array, length: int) -> Array:
+        block = (lax.dynamic_slice_in_dim(x, start, length, position) for x in (weights, values))
+        return _product(position, *block)
+
+    size = weights.shape[position]
+    count = math.ceil(size / _PRODUCT_UP_TO)
+    length, rest = divmod(size, count)
+    totals = lax.map(partial(product, length=length), jnp.arange(count) * length)
+    return totals.sum(0) + product(size - rest, rest)
+
+
 def _unmended_sum(position: int, weights: Array, values: Array) -> Array:
-    add = _product if _rounded_terms(position, weights) <= _PRODUCT_UP_TO else _sum
-    return add(position, weights, values)
+    if _rounded_terms(position, weights) <= _PRODUCT_UP_TO:
+        return _product(position, weights, values)
+    if _width(weights, values) > _BLOCKS_UP_TO:
+        return _sum(position, weights, values)
+    in_blocks, whole = partial(_product_in_blocks, position), partial(_sum, position)
+    return lax.platform_dependent(weights, values, cpu=in_blocks, default=whole)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -111,7 +131,11 @@ def _mended_sum(position: int, weights: Array, values: Array) -> Array:
 @_mended_sum.defjvp
 def _d_mended_sum(position: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
     (weights, values), (d_weights, d_values) = primals, tangents
-    total, product = _mended_sum(position, *primals), partial(_product, position)
+    is_short = _rounded_terms(position, weights) <= _TANGENT_PRODUCT_UP_TO
+    total, product = (
+        _mended_sum(position, *primals),
+        partial(_product if is_short else _sum, position),
+    )
     d_weights = jnp.where(weights == 0, 0, d_weights)
     # Without checkpoints, each branch would fill an array in place of the other's residual.
     by_weights = lax.cond(

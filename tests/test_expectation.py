@@ -8,7 +8,7 @@ import pytest
 import jaxrer
 from jaxrer import _expectation
 
-SHAPES = [(50, 3), (20_000, 3, 2), (20_000, 9)]
+SHAPES = [(50, 3), (20_001, 3, 2), (20_000, 17)]
 
 
 def problem(size, *own_shape):
@@ -58,6 +58,14 @@ def test_derivatives_ignore_the_values_of_a_removed_model(shape, removed_value):
     found = jax.jit(derivatives, static_argnums=0)(expect, values)
     for ours, theirs in zip(*map(jax.tree.leaves, (found, wanted)), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-3 * np.abs(theirs).max())
+
+
+def test_one_long_row_of_few_values_ignores_a_removed_model():
+    risks, where, values = problem(20_000, 3)
+    values[0] = np.nan
+    solution = jaxrer.type1(risks[:, 1], 0.5, where=where[:, 1])
+    wanted = np.asarray(solution.weights[1:], float) @ values[1:]
+    np.testing.assert_allclose(solution.expect(values), wanted, rtol=1e-5)
 
 
 def test_a_nan_value_with_weight_reaches_the_gradient():
