@@ -15,6 +15,9 @@ from jaxrer._sample import Sample
 from jaxrer._status import Status, first_failure
 from jaxrer._tuning import tuning
 
+# Rows this short are summed faster by the pass that suits any term.
+_SHORT_ROW = 8
+
 
 class Models(NamedTuple):
     """Some models of a problem. A removed one has no mass and no excess.
@@ -101,6 +104,9 @@ class Problem:
         )
 
     def mean(self, term: Term) -> Array:
+        """Their quotient."""
+        if self.sample.risks.shape[self.sample.axis] <= _SHORT_ROW:
+            return self.means(lambda models: [term(models)])[0]
         total, total_mass = self.sum_and_mass(term)
         return total / total_mass
 
