@@ -98,10 +98,15 @@ class Problem:
         """The sum of a term of branch-free arithmetic, and the total mass."""
         if self.sample.is_uniform:
             return [*self.sums(lambda models: [term(models)], Cost.BRANCH_FREE), self.total_mass]
-        return self._unmasked_if_possible(
-            lambda models: [self.sample.sum(term(models)), self.total_mass],
+        total, total_mass = self._unmasked_if_possible(
+            lambda models: [self.sample.sum(term(models)), jnp.zeros_like(self.lam)],
             lambda: self.sums(lambda models: [term(models), models.mass], Cost.BRANCH_FREE),
         )
+        # Two ordinary sums in one branch would write what they share to memory.
+        (total_mass,) = self._unmasked_if_possible(
+            lambda models: [self.sample.sum(models.mass)], lambda: [total_mass]
+        )
+        return [total, total_mass]
 
     def mean(self, term: Term) -> Array:
         """Their quotient."""
