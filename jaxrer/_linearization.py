@@ -19,6 +19,7 @@ from jax.custom_derivatives import SymbolicZero
 from jaxrer import _passes
 from jaxrer._curvature import Curvature
 from jaxrer._sample import Sample
+from jaxrer._series import exp_remainder
 from jaxrer._tilt import Measure, Solved
 
 Value = TypeVar("Value")
@@ -59,8 +60,8 @@ class Linearization:
     def surplus(self) -> Array:
         """p − q, accurate also where the two nearly agree."""
         q, p, log_ratio, _ = self.measure
-        close = self.active & (jnp.abs(log_ratio) < 1)
-        return jnp.where(close, q * jnp.expm1(jnp.where(close, log_ratio, 0)), p - q)
+        close, remainder = exp_remainder(log_ratio)
+        return jnp.where(self.active & close, q * (log_ratio + remainder), p - q)
 
     @cached_property
     def has_left(self) -> Array:
@@ -144,17 +145,21 @@ class Linearization:
         if not self.moves_log_q:
             return d_log_q
         d_log_q = jnp.zeros_like(self.measure.q) + self.sample.masked(d_log_q, 0.0)
-        of_q = self._curvature_of_q
-        return of_q.deviation(d_log_q, jnp.ones_like(self.lam), of_q.compliance, is_tangent=True)
+        d_log_q = jnp.where(self._dominates_q, 0, d_log_q - self._of_dominant(d_log_q))
+        return d_log_q - self.sum(self.measure.q * d_log_q)
 
     @cached_property
-    def _curvature_of_q(self) -> Curvature:
-        """Q is the softmax of `log_q`, whose curvature is Q itself."""
-        return Curvature(self.sample, self.measure.q, ~self.solved.is_empty)
+    def _dominates_q(self) -> Array:
+        """Marks a model with most of Q, whose deviation from a mean under Q would cancel."""
+        problem = lax.stop_gradient(self.problem)
+        return (self.sample.kept_log_q() == problem.max_log_q) & (problem.total_mass < 1.5)
+
+    def _of_dominant(self, values: Array) -> Array:
+        return self.sum(jnp.where(self._dominates_q, values, 0))
 
     def d_mean_under_q(self, values: Array) -> Array:
         """Σ values·dq."""
-        centred = values - lax.stop_gradient(self._curvature_of_q.at_pivot(values))
+        centred = values - self._of_dominant(lax.stop_gradient(values))
         return self.sum(self.measure.q * centred * self.d_log_q)
 
     @cached_property
