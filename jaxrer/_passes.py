@@ -128,6 +128,12 @@ def argmax(values: Array, axis: int) -> Array:
     def whole(values: Array) -> Array:
         return jnp.argmax(values, axis, keepdims=True)
 
+    def by_maxima(values: Array) -> Array:
+        # Floats, since only their reductions are vectorised.
+        positions = lax.broadcasted_iota(values.dtype, values.shape, values.ndim + axis)
+        is_lower = values < values.max(axis, keepdims=True)
+        return jnp.where(is_lower, jnp.inf, positions).min(axis, keepdims=True).astype(int)
+
     def by_rows(values: Array) -> Array:
         values = jnp.moveaxis(values, axis, -1)
         *batch, size = values.shape
@@ -140,9 +146,10 @@ def argmax(values: Array, axis: int) -> Array:
         row = jnp.take_along_axis(values, positions, -1, mode="promise_in_bounds")
         return jnp.moveaxis(start + row.argmax(-1, keepdims=True), -1, axis)
 
-    if values.shape[axis] < _ARGMAX_ROWS_FROM or num_devices(values) > 1:
+    if values.shape[axis] < _ROW or num_devices(values) > 1:
         return whole(values)
-    return lax.platform_dependent(values, cpu=by_rows, default=whole)
+    on_cpu = by_maxima if values.shape[axis] < _ARGMAX_ROWS_FROM else by_rows
+    return lax.platform_dependent(values, cpu=on_cpu, default=whole)
 
 
 @jax.custom_batching.custom_vmap

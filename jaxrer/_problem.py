@@ -15,8 +15,8 @@ from jaxrer._sample import Sample
 from jaxrer._status import Status, first_failure
 from jaxrer._tuning import tuning
 
-# Rows this short are summed faster by the pass that suits any term.
-_SHORT_ROW = 8
+# Short rows are summed faster by the pass that suits any term, and longer ones too with `log_q`.
+_SHORT_ROW, _UNMASKED_ROWS_FROM = 8, 128
 
 
 class Models(NamedTuple):
@@ -128,7 +128,8 @@ class Problem:
         """Without a mask a pass is twice as fast, and most samples remove no model."""
         sample = self.sample
         is_large = self.saves_passes and sample.risks.size >= tuning().unmasked_from
-        if not (is_large and sample.has_plain_log_q):
+        is_long = sample.risks.shape[sample.axis] >= _UNMASKED_ROWS_FROM
+        if not (is_large and is_long and sample.has_plain_log_q):
             return masked()
         removes_any = _passes.max_over_batch(self.min_log_q == -jnp.inf)
         return lax.cond(removes_any, masked, lambda: unmasked(self.models(masks=False)))

@@ -39,7 +39,7 @@ def test_a_column_has_the_solution_of_a_row(solver):
     np.testing.assert_allclose(column.objective, np.full((1, 1), row.objective), rtol=1e-6)
 
 
-@pytest.mark.parametrize("size", [511, 512, 1001, 70_001])
+@pytest.mark.parametrize("size", [31, 32, 511, 512, 1001, 70_001])
 def test_argmax_finds_the_first_of_the_largest(size):
     values = np.float32(np.random.default_rng(size).integers(-300, -1, (size, 4)))
     values[-1, 0], values[:, 1] = 0, -np.inf
