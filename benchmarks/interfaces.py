@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.nn import logsumexp
 
 import jaxrer
 from benchmarks import plain
@@ -106,6 +107,21 @@ def _jobs() -> dict[str, Job]:
         "type1 weights, log_q": Job(
             lambda x: jaxrer.type1(x, LAM, log_q=x * x).weights,
             lambda x: jax.nn.softmax(x * x - x / LAM),
+        ),
+        "type1 objective, by log_q": Job(
+            lambda x: jaxrer.type1(lax.stop_gradient(x), LAM, log_q=x * x).objective,
+            lambda x: LAM * (logsumexp(x * x) - logsumexp(x * x - lax.stop_gradient(x) / LAM)),
+        ),
+        "type1 weights, rows of 64": Job(
+            lambda x: jaxrer.type1(x, LAM).weights,
+            lambda x: jax.nn.softmax(-x / LAM),
+            sizes=(5, 5_000, 50_000),
+            trailing=(64,),
+        ),
+        "type2 weights, odd size": Job(
+            lambda x: solved(x).weights,
+            lambda x: plain.type2_weights(x, LAM),
+            sizes=(301, 300_001, 3_000_001),
         ),
         "log_risk": Job(lambda x: jaxrer.log_risk(x, LAM), lambda x: plain.log_risk(x, LAM)),
         "Solution.expect": Job(
