@@ -17,6 +17,7 @@ class Tuning(NamedTuple):
         branch_from: On fewer risks, a branch or a loop costs more than the passes that it skips.
         unmasked_from: From this many risks with `log_q` on, sums skip a mask that removes none.
         warm_start_from: On fewer risks in a row, solving a subsample first does not pay.
+        warm_start_size: The size of that subsample. A larger one more often saves a pass.
         bin_copies: Neighbours go to different copies of a histogram, so as not to wait on one sum.
         weighted_bin_copies: The same with `log_q`, whose histogram is larger.
         pairs_at_once: How many pairs of a λ and a model a path solves together.
@@ -28,6 +29,7 @@ class Tuning(NamedTuple):
     branch_from: int
     unmasked_from: float
     warm_start_from: int
+    warm_start_size: int
     bin_copies: int
     weighted_bin_copies: int
     pairs_at_once: int
@@ -40,6 +42,7 @@ CPU = Tuning(
     branch_from=2**10,
     unmasked_from=2**14,
     warm_start_from=2**16,
+    warm_start_size=2**12,
     bin_copies=4,
     weighted_bin_copies=1,
     pairs_at_once=2**18,
@@ -51,6 +54,7 @@ ACCELERATOR = Tuning(
     branch_from=2**24,
     unmasked_from=math.inf,
     warm_start_from=2**26,
+    warm_start_size=2**18,
     bin_copies=64,
     weighted_bin_copies=8,
     pairs_at_once=2**24,

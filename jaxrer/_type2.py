@@ -29,8 +29,6 @@ from jaxrer._tuning import tuning
 _MAX_STEPS = 100
 # The residual at which we stop, in units of machine epsilon times the slack.
 _TOLERANCE = 8
-# Large samples start from the root of a subsample of this size.
-_WARM_START_SIZE = 2**12
 
 
 def type2(
@@ -186,7 +184,7 @@ def _start(problem: Problem) -> _Iterate:
     if sample.risks.shape[sample.axis] < tuning().warm_start_from:
         return cold
     # The subsample will have missed the best model, so put its pole back.
-    thinned = dataclasses.replace(problem, sample=sample.thinned(_WARM_START_SIZE))
+    thinned = dataclasses.replace(problem, sample=sample.thinned(tuning().warm_start_size))
     guess = _iterate(thinned, cold, 1 / sample.size, rough=True)
     return _select(guess.gap > 0, cold._replace(gap=guess.gap, slack=guess.slack), cold)
 
