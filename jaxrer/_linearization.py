@@ -313,9 +313,10 @@ def measure(solved: Solved) -> Measure:
     def terms(block: Sample) -> list[Array]:
         part = solved.replace(sample=block)
         models, active = problem.models(block), active_models(part)
+        p = tilt.probabilities(part.problem)
         return [
             block.masked(models.mass * (nan_if_bad / problem.total_mass), 0.0),
-            jnp.where(active, tilt.probabilities(part.problem, nan_if_bad), 0),
+            p if block.is_uniform else jnp.where(active, p, 0),
             jnp.where(active, tilt.log_ratio(models.excess), 0),
         ]
 

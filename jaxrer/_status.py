@@ -65,3 +65,8 @@ def raise_on_failure(status: Array) -> None:
         causes.append(f"No solution{place if codes.ndim else ''}: {_EXPLANATIONS[Status(code)]}.")
     if causes:
         raise ValueError(" ".join(causes))
+
+
+def one_or_nan(status: Array) -> Array:
+    """A factor that turns each row whose status is not `OK` into NaN."""
+    return jnp.where(status == Status.OK, 1.0, jnp.nan)

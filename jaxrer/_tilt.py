@@ -55,8 +55,8 @@ class Tilt(Protocol):
     def weights(self, models: Models) -> Array:
         """p, on the scale of `models.mass`."""
 
-    def probabilities(self, problem: Problem, factor: Array) -> Array:
-        """p of all models, times a factor for each row."""
+    def probabilities(self, problem: Problem) -> Array:
+        """p of all models: NaN in a row that failed or is empty."""
 
     def log_ratio(self, excess: Array) -> Array: ...
 

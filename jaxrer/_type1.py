@@ -18,7 +18,7 @@ from jaxrer._linearization import Linearization
 from jaxrer._passes import MAX
 from jaxrer._problem import Models, Problem
 from jaxrer._solution import Solution, solve
-from jaxrer._status import Status, first_failure
+from jaxrer._status import Status, first_failure, one_or_nan
 
 
 def type1(
@@ -113,8 +113,10 @@ class GibbsTilt:
     def weights(self, models: Models) -> Array:
         return _tilted(models, self.shift) / self.shifted_z
 
-    def probabilities(self, problem: Problem, factor: Array) -> Array:
-        return _tilted(problem.models(), self.shift) * (factor / self.shifted_sum)
+    def probabilities(self, problem: Problem) -> Array:
+        # The sum spreads a NaN risk by itself. Testing it would stop XLA from fusing it in.
+        scale = one_or_nan(problem.status) / self.shifted_sum
+        return _tilted(problem.models(), self.shift) * scale
 
     def log_ratio(self, excess: Array) -> Array:
         return -self.log_z - excess

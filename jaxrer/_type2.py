@@ -23,7 +23,7 @@ from jaxrer._linearization import Linearization, response_ceiling
 from jaxrer._passes import MAX, Cost
 from jaxrer._problem import Models, Problem
 from jaxrer._solution import Solution, solve
-from jaxrer._status import Status, first_failure
+from jaxrer._status import Status, first_failure, one_or_nan
 from jaxrer._tuning import tuning
 
 _MAX_STEPS = 100
@@ -280,8 +280,9 @@ class ReverseTilt:
             q = jnp.exp(models.log_mass + jnp.where(x == 0, self.lift, 0))
         return q / (self.gap + x)
 
-    def probabilities(self, problem: Problem, factor: Array) -> Array:
-        return self.weights(problem.models()) * (factor / problem.total_mass)
+    def probabilities(self, problem: Problem) -> Array:
+        scale = one_or_nan(problem.status) * one_or_nan(self.status) / problem.total_mass
+        return self.weights(problem.models()) * scale
 
     def log_ratio(self, excess: Array) -> Array:
         lift = 0 if self.lift is None else jnp.where(excess == 0, self.lift, 0)

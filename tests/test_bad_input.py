@@ -207,3 +207,13 @@ def test_check_returns_the_solution_and_refuses_tracers(solver):
     assert solution.check() is solution
     with pytest.raises(TypeError, match="concrete"):
         jax.jit(lambda risks: solver(risks, 1.0).check())(RISKS)
+
+
+def test_weights_alone_mark_the_bad_rows_of_a_large_batch(solver):
+    risks = np.ones((4000, 32), np.float32)
+    risks[0, 7], risks[1, 7], risks[2], risks[3, :16] = NAN, -INF, INF, INF
+    lam = np.where(np.arange(4000) == 4, -1.0, 1.0)
+    weights = jax.jit(lambda *args: solver(*args).weights)(risks, lam)
+    assert np.isnan(weights[np.array([0, 1, 2, 4])]).all()
+    np.testing.assert_allclose(weights[3], np.repeat([0, 1 / 16], 16), rtol=1e-6)
+    np.testing.assert_allclose(weights[5:], 1 / 32, rtol=1e-6)
