@@ -141,6 +141,7 @@ def test_an_infinite_risk_gives_finite_and_right_gradients(solver):
             assert_derivative(gradient, wanted[name], name)
 
 
+@pytest.mark.slow
 def test_second_derivatives_survive_infinite_removed_and_empty(solver):
     risks = jnp.array([[0.0, 1.0, INF], [0.0, 1.0, NAN], [NAN, NAN, NAN], [0.0, 1.0, NAN]])
     where = ~jnp.isnan(risks).at[3].set(False)

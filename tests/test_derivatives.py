@@ -55,6 +55,7 @@ def check(solver, names=(*SCALARS, "weights"), **inputs):
             assert_derivative(second[name][block], wanted_second[name][block], name)
 
 
+@pytest.mark.slow
 def test_every_output_against_the_oracle(solver):
     for (risks, log_q), power in itertools.product(PROBLEMS.values(), (-3, -1, 0, 2, 3)):
         check(solver, risks=risks, log_q=log_q, lam=np.ptp(risks) * 10.0**power)
@@ -98,6 +99,7 @@ def test_the_envelope_theorem_holds_on_a_blocked_sample(solver):
     np.testing.assert_allclose(d_lam, solution.divergence, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_derived_outputs_have_the_derivatives_of_their_definitions(solver):
     risks, log_q = np.float32(PROBLEMS["weighted"])
 
