@@ -5,6 +5,7 @@ values once for each row that shares them. So we sum first, and mend the sum if 
 """
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,30 +13,30 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxrer import _passes
 from jaxrer._devices import num_devices
 from jaxrer._inputs import along_axis, broadcasts
-from jaxrer._passes import max_over_batch
+from jaxrer._passes import SUM, Cost, max_over_batch
 from jaxrer._sample import Sample
 
 # A float32 matrix product may add its terms in one run. These many are few enough for a value, and
 # for a derivative. Ten million lose all but two digits.
 _PRODUCT_UP_TO, _TANGENT_PRODUCT_UP_TO = 2**14, 2**21
-# The CPU vectorises a sum across the values of a model. Few are faster one by one, or if rows share
+# The CPU vectorises a sum across the values of a model. Few are faster side by side, or if rows share
 # them by short products, which suit a few more too.
 _COLUMNS_UP_TO, _BLOCKS_UP_TO = 8, 16
+_MENDED_NUMBERS = 2**18
+
+Sum = Callable[[int, Array, Array], Array]
 
 
 def weighted_sum(sample: Sample, weights: Array, values: Array) -> Array:
     """Σ p·values over the sample, with the batch axes first and the values' own axes after."""
     values = _aligned(values, weights.shape, sample.axis)
-    position, width = weights.ndim + sample.axis, _width(weights, values)
+    position = weights.ndim + sample.axis
     if sample.is_split or num_devices(values) > 1:
-        total = _masked_sum(position, weights, values)
+        total = _sum(position, weights, jnp.where(with_rank_of(values, weights) == 0, 0, values))
         return total if sample.axis_name is None else lax.psum(total, sample.axis_name)
-    is_long = _rounded_terms(position, weights) > _PRODUCT_UP_TO
-    is_shared = values.shape[: weights.ndim] != weights.shape
-    if is_long and 0 < width <= _COLUMNS_UP_TO and (width == 1 or not is_shared):
-        return _sum_by_columns(position, weights, values)
     return _mended_sum(position, weights, values.astype(jnp.result_type(weights, values)))
 
 
@@ -83,47 +84,61 @@ def _sum(position: int, weights: Array, values: Array) -> Array:
     return jnp.sum(with_rank_of(values, weights) * values, axis=position)
 
 
-def _masked_sum(position: int, weights: Array, values: Array) -> Array:
-    return _sum(position, weights, jnp.where(with_rank_of(values, weights) == 0, 0, values))
-
-
 def _sum_by_columns(position: int, weights: Array, values: Array) -> Array:
+    def terms(arrays: list[Array]) -> list[Array]:
+        return [arrays[0] * column for column in arrays[1:]]
+
     columns = jnp.unstack(values.reshape(*values.shape[: weights.ndim], -1), axis=-1)
-    sums = jnp.stack([_masked_sum(position, weights, column) for column in columns], -1)
-    return sums.reshape(sums.shape[:-1] + values.shape[weights.ndim :])
+    cost = Cost.HIGH if columns[1:] else Cost.BRANCH_FREE
+    sums = _passes.reduce(SUM, terms, cost, [weights, *columns], position - weights.ndim, None)
+    totals = jnp.stack(sums, -1).squeeze(position)
+    return totals.reshape(totals.shape[:-1] + values.shape[weights.ndim :])
 
 
-def _product_in_blocks(position: int, weights: Array, values: Array) -> Array:
-    def product(start: int | Array, length: int) -> Array:
+def _in_blocks(total: Sum, most: int, position: int, weights: Array, values: Array) -> Array:
+    """Adds up the totals of blocks of at most `most` models."""
+
+    def of_block(start: int | Array, length: int) -> Array:
         block = (lax.dynamic_slice_in_dim(x, start, length, position) for x in (weights, values))
-        return _product(position, *block)
+        return total(position, *block)
 
     size = weights.shape[position]
-    count = math.ceil(size / _PRODUCT_UP_TO)
+    if size <= most:
+        return total(position, weights, values)
+    count = math.ceil(size / most)
     length, rest = divmod(size, count)
-    totals = lax.map(partial(product, length=length), jnp.arange(count) * length)
-    return totals.sum(0) + product(size - rest, rest)
+    tail = of_block(size - rest, rest)
+    return lax.fori_loop(0, count, lambda i, so_far: so_far + of_block(i * length, length), tail)
 
 
 def _unmended_sum(position: int, weights: Array, values: Array) -> Array:
+    width, is_shared = _width(weights, values), values.shape[: weights.ndim] != weights.shape
+    is_long = weights.shape[position] > _PRODUCT_UP_TO
+    if is_long and 0 < width <= _COLUMNS_UP_TO and (width == 1 or not is_shared):
+        return _sum_by_columns(position, weights, values)
     if _rounded_terms(position, weights) <= _PRODUCT_UP_TO:
         return _product(position, weights, values)
-    if _width(weights, values) > _BLOCKS_UP_TO:
+    if width > _BLOCKS_UP_TO:
         return _sum(position, weights, values)
-    in_blocks, whole = partial(_product_in_blocks, position), partial(_sum, position)
-    return lax.platform_dependent(weights, values, cpu=in_blocks, default=whole)
+    in_blocks = partial(_in_blocks, _product, _PRODUCT_UP_TO, position)
+    return lax.platform_dependent(weights, values, cpu=in_blocks, default=partial(_sum, position))
+
+
+def _mended_product(position: int, weights: Array, values: Array) -> Array:
+    total = _product(position, weights, _finite(values))
+    # NaN counts as both infinities.
+    for infinity in (jnp.inf, -jnp.inf):
+        reaches = (~jnp.isfinite(values) & (values != -infinity)).astype(weights.dtype)
+        total += jnp.where(_product(position, weights, reaches) > 0, infinity, 0)
+    return total
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _mended_sum(position: int, weights: Array, values: Array) -> Array:
-    def mended() -> Array:
-        total = _unmended_sum(position, weights, _finite(values))
-        # NaN counts as both infinities.
-        for infinity in (jnp.inf, -jnp.inf):
-            reaches = (~jnp.isfinite(values) & (values != -infinity)).astype(weights.dtype)
-            total += jnp.where(_product(position, weights, reaches) > 0, infinity, 0)
-        return total
-
+    # Every call allocates the temporaries of this branch, taken or not. Blocks keep them small.
+    fitting = _MENDED_NUMBERS * weights.shape[position] // max(values.size, 1)
+    most = min(max(fitting, 1), _PRODUCT_UP_TO)
+    mended = partial(_in_blocks, _mended_product, most, position, weights, values)
     total = _unmended_sum(position, weights, values)
     return lax.cond(_is_spoilt(total), mended, lambda: total)
 
