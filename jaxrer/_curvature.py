@@ -84,6 +84,14 @@ class Curvature:
         return jnp.where(self.pivot, pivot, inflow - self.shares * (own + rest))
 
 
+def flow_among_shares(sample: Sample, shares: Array, values: Array) -> Array:
+    """w·(v − v̄) if the w sum to one. A pivot then shows by its size, and needs no search."""
+    # One for a share above 5/9, and else zero. A comparison would stop XLA from fusing the sums.
+    dominates = jnp.round(0.9 * shares)
+    others = shares * (1 - dominates) * (values - sample.sum(shares * values))
+    return others - dominates * sample.sum(others)
+
+
 @jax.custom_jvp
 def _known_zero(value: Array) -> Array:
     """Keeps only the derivative. Reading one element would stop a CPU kernel's vectorisation."""

@@ -17,7 +17,7 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from jaxrer import _passes
-from jaxrer._curvature import Curvature
+from jaxrer._curvature import Curvature, flow_among_shares
 from jaxrer._sample import Sample
 from jaxrer._series import exp_remainder
 from jaxrer._tilt import Measure, Solved
@@ -216,9 +216,14 @@ class Linearization:
         """Σ p·d log q, the mass that P would gain from the change in Q alone."""
         return self.sum(self.surplus * self.d_log_q) if self.moves_log_q else self.d_log_q
 
+    def _flow(self, values: Array, *, is_tangent: bool = False) -> Array:
+        if self.tilt.reverse:
+            return self.curvature.flow(values, is_tangent=is_tangent)
+        return flow_among_shares(self.sample, self.measure.p, values * self.gain)
+
     @cached_property
     def d_p(self) -> Array:
-        d_p = self.pushed(self.curvature.flow, by_log_q=self.log_q_pushes)
+        d_p = self.pushed(self._flow, by_log_q=self.log_q_pushes)
         if self.moves_log_q and not self.log_q_pushes:
             d_p += self.curvature.balanced(self.measure.p * self.d_log_q)
         return d_p

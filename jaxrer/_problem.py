@@ -15,8 +15,8 @@ from jaxrer._sample import Sample
 from jaxrer._status import Status, first_failure
 from jaxrer._tuning import tuning
 
-# Short rows are summed faster by the pass that suits any term, and longer ones too with `log_q`.
-_SHORT_ROW, _UNMASKED_ROWS_FROM = 8, 128
+# Rows this short are summed faster by the pass that suits any term.
+_SHORT_ROW = 8
 
 
 class Models(NamedTuple):
@@ -76,7 +76,9 @@ class Problem:
             excess = jnp.where((self.limit < 0) & (excess > 0), jnp.inf, excess)
         if block.log_q is None:
             return Models(excess, block.masked(jnp.ones((), block.dtype), 0.0), block.kept_log_q())
-        log_mass = block.kept_log_q() - self.max_log_q
+        # Two spellings, since XLA would write to memory what a sum shares with the total mass.
+        log_q = block.kept_log_q()
+        log_mass = log_q - self.max_log_q if masks else log_q + -self.max_log_q
         return Models(excess, jnp.exp(log_mass), log_mass)
 
     def pinned_to(self, state: Array) -> "Problem":
@@ -94,19 +96,28 @@ class Problem:
         total_mass, *sums = self.sums(lambda models: [models.mass, *terms(models)])
         return [total / total_mass for total in sums]
 
-    def sum_and_mass(self, term: Term) -> list[Array]:
-        """The sum of a term of branch-free arithmetic, and the total mass."""
+    def sum_and_mass(self, term: Term, *, is_reused: bool = False) -> list[Array]:
+        """The sum of a term of branch-free arithmetic, and the total mass.
+
+        Args:
+            term: Without a mask, it must be zero or NaN for a removed model.
+            is_reused: Keeps the term outside any branch, where `jit` can share it with its reader.
+        """
+
+        def masked() -> list[Array]:
+            return self.sums(lambda models: [term(models), models.mass], Cost.BRANCH_FREE)
+
+        def unmasked() -> list[Array]:
+            return list(map(self.sample.sum, (term(self.models(masks=False)), self.models().mass)))
+
         if self.sample.is_uniform:
             return [*self.sums(lambda models: [term(models)], Cost.BRANCH_FREE), self.total_mass]
-        total, total_mass = self._unmasked_if_possible(
-            lambda models: [self.sample.sum(term(models)), jnp.zeros_like(self.lam)],
-            lambda: self.sums(lambda models: [term(models), models.mass], Cost.BRANCH_FREE),
-        )
-        # Two ordinary sums in one branch would write what they share to memory.
-        (total_mass,) = self._unmasked_if_possible(
-            lambda models: [self.sample.sum(models.mass)], lambda: [total_mass]
-        )
-        return [total, total_mass]
+        if not self.skips_masks:
+            return masked()
+        if not is_reused:
+            return lax.cond(_passes.max_over_batch(self.min_log_q == -jnp.inf), masked, unmasked)
+        sums = unmasked()
+        return lax.cond(_passes.max_over_batch(jnp.isnan(sums[0])), masked, lambda: sums)
 
     def mean(self, term: Term) -> Array:
         """Their quotient."""
@@ -115,24 +126,17 @@ class Problem:
         total, total_mass = self.sum_and_mass(term)
         return total / total_mass
 
-    def reduce(self, reduction: _passes.Reduction, term: Term) -> Array:
-        """The sum or the maximum of a short term over the sample."""
-        return self._unmasked_if_possible(
-            lambda models: [reduction.along(term(models), axis=self.sample.axis, keepdims=True)],
-            lambda: self.sample.reduce(reduction, lambda b: [term(self.models(b))], Cost.LOW),
-        )[0]
+    def largest(self, term: Term) -> Array:
+        """The maximum of a short term over the sample."""
+        return self.sample.reduce(_passes.MAX, lambda b: [term(self.models(b))], Cost.LOW)[0]
 
-    def _unmasked_if_possible(
-        self, unmasked: Callable[[Models], list[Array]], masked: Callable[[], list[Array]]
-    ) -> list[Array]:
-        """Without a mask a pass is twice as fast, and most samples remove no model."""
-        sample = self.sample
-        is_large = self.saves_passes and sample.risks.size >= tuning().unmasked_from
-        is_long = sample.risks.shape[sample.axis] >= _UNMASKED_ROWS_FROM
-        if not (is_large and is_long and sample.has_plain_log_q):
-            return masked()
-        removes_any = _passes.max_over_batch(self.min_log_q == -jnp.inf)
-        return lax.cond(removes_any, masked, lambda: unmasked(self.models(masks=False)))
+    @property
+    def skips_masks(self) -> bool:
+        """Whether to try a sum without its mask, which makes it twice as fast."""
+        sample, sizes = self.sample, tuning()
+        is_large = self.saves_passes and sample.risks.size >= sizes.unmasked_from
+        is_long = sample.risks.shape[sample.axis] >= sizes.unmasked_rows_from
+        return is_large and is_long and sample.has_plain_log_q
 
     @property
     def saves_passes(self) -> bool:
@@ -179,7 +183,11 @@ def pose(sample: Sample, lam: Array, outside_risk: Array | None) -> Problem:
     problem = Problem(sample, lam, outside_risk, min_risk, max_log_q, min_log_q, size, status)
     if sample.is_uniform:
         return problem
-    total_mass = lax.stop_gradient(problem).reduce(_passes.SUM, lambda models: models.mass)
+    fixed = lax.stop_gradient(problem)
+    if problem.skips_masks:
+        total_mass = sample.sum(fixed.models().mass)
+    else:
+        (total_mass,) = fixed.sums(lambda models: [models.mass], Cost.LOW)
     if sample.is_split:  # Makes the solver wait for the sum.
         problem = dataclasses.replace(problem, status=jnp.where(total_mass < 0, -1, problem.status))
     return dataclasses.replace(problem, total_mass=total_mass)

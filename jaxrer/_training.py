@@ -12,7 +12,6 @@ from jax.typing import ArrayLike
 
 from jaxrer import _inputs, _quantities
 from jaxrer._bracket import find_sign_change
-from jaxrer._passes import MAX
 from jaxrer._problem import lam_range, pose
 from jaxrer._solution import Solution, Solver, packed, unpacked
 from jaxrer._status import Status
@@ -152,7 +151,7 @@ def _spread(arrays: dict[str, Any], options: dict[str, Any]) -> Array:
     """The range of each row's finite risks, or 1 if it has none: the scale on which λ acts."""
     sample = _inputs.sample_of(arrays["risks"], arrays | options)
     problem = pose(sample, jnp.ones(()), arrays.get("outside_risk"))
-    spread = problem.reduce(MAX, lambda models: models.finite_excess)
+    spread = problem.largest(lambda models: models.finite_excess)
     if problem.outside_risk is not None:
         spread = jnp.maximum(spread, problem.min_risk - problem.outside_risk)
     return jnp.where((spread > 0) & (spread < jnp.inf), spread, 1).squeeze(sample.axis)

@@ -6,6 +6,7 @@ With the excess x = (L − min L)/λ and Z = E_Q[exp(−x)], that is p = q·exp(
 import dataclasses
 import math
 from collections.abc import Hashable
+from functools import partial
 from typing import ClassVar
 
 import jax
@@ -15,7 +16,6 @@ from jax.typing import ArrayLike
 
 from jaxrer import _inputs, _quantities
 from jaxrer._linearization import Linearization
-from jaxrer._passes import MAX
 from jaxrer._problem import Models, Problem
 from jaxrer._solution import Solution, solve
 from jaxrer._status import Status, first_failure, one_or_nan
@@ -56,7 +56,7 @@ def _find_tilt(problem: Problem) -> "GibbsTilt":
         return problem.mean(lambda models: models.mass * -jnp.expm1(-models.excess))
 
     shift = _shift(problem)
-    shifted_sum, total_mass = problem.sum_and_mass(lambda models: _tilted(models, shift))
+    shifted_sum, total_mass = problem.sum_and_mass(partial(_tilted, shift=shift), is_reused=True)
     shifted_z = shifted_sum / total_mass
     log_z = shift + jnp.log(shifted_z)
     # At large λ, Z rounds to one and only its shortfall 1 − Z keeps any digits.
@@ -70,7 +70,7 @@ def _shift(problem: Problem) -> Array:
     """The log of the largest tilted mass, if the best model may be too light to set the scale."""
 
     def largest_exponent() -> Array:
-        return problem.reduce(MAX, lambda models: models.log_mass - models.excess)
+        return problem.largest(lambda models: models.log_mass - models.excess)
 
     if problem.sample.log_q is None:
         return jnp.zeros_like(problem.lam)
@@ -116,7 +116,7 @@ class GibbsTilt:
     def probabilities(self, problem: Problem) -> Array:
         # The sum spreads a NaN risk by itself. Testing it would stop XLA from fusing it in.
         scale = one_or_nan(problem.status) / self.shifted_sum
-        return _tilted(problem.models(), self.shift) * scale
+        return _tilted(problem.models(masks=not problem.skips_masks), self.shift) * scale
 
     def log_ratio(self, excess: Array) -> Array:
         return -self.log_z - excess

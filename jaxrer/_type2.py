@@ -20,7 +20,7 @@ from jax.typing import ArrayLike
 
 from jaxrer import _inputs, _quantities
 from jaxrer._linearization import Linearization, response_ceiling
-from jaxrer._passes import MAX, Cost
+from jaxrer._passes import Cost
 from jaxrer._problem import Models, Problem
 from jaxrer._solution import Solution, solve
 from jaxrer._status import Status, first_failure, one_or_nan
@@ -249,7 +249,7 @@ def _lift(problem: Problem, root: _Iterate, least_mass: float) -> Array:
         return jnp.where(models.excess == 0, models.log_mass, -jnp.inf)
 
     def measure_lift() -> Array:
-        (shift,) = problem.sample.reduce(MAX, lambda b: [log_best(problem.models(b))], Cost.LOW)
+        shift = problem.largest(log_best)
         (shifted,) = problem.means(lambda models: [jnp.exp(log_best(models) - shift)])
         return jnp.where(is_lifted, math.log(least_mass) - shift - jnp.log(shifted), 0)
 

@@ -72,8 +72,8 @@ def covering_excess_risk(
 def _theorem_22(
     n: Array, dim: Array, radius: Array, lipschitz: Array, loss_bound: Array
 ) -> tuple[Array, Array]:
-    bound = 2 * jnp.maximum(loss_bound, 8 * radius * lipschitz) * jnp.sqrt(dim * jnp.log(n) / n)
-    return bound, jnp.maximum(1 - 2 * jnp.exp(-dim / 2), 0)
+    scale = 2 * jnp.maximum(loss_bound, 8 * radius * lipschitz) * jnp.sqrt(dim)
+    return scale * jnp.sqrt(jnp.log(n) / n), jnp.maximum(1 - 2 * jnp.exp(-dim / 2), 0)
 
 
 def covering_deviation(
