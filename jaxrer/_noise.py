@@ -7,15 +7,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrer._devices import num_devices
+from jaxrer._threefry import unrolled
 
-# The CPU vectorises along the last axis. These lengths are too long to unroll, and too short to
-# fill vector registers.
-_AWKWARD_LENGTHS = range(3, 64)
+# The CPU vectorises along the last axis, unless that is short enough to unroll.
+_UNROLLED_UP_TO = 2
 
 
 def standard_normal(key: Array, model: Any) -> Any:
     """A pytree like `model`. A single leaf gets `jax.random.normal` of the key itself."""
-    leaves, structure = jax.tree.flatten(model)
+    key, (leaves, structure) = unrolled(key), jax.tree.flatten(model)
     keys = [key] if len(leaves) == 1 else jax.random.split(key, len(leaves))
     return jax.tree.unflatten(structure, map(_normal_like, keys, leaves))
 
@@ -23,7 +23,7 @@ def standard_normal(key: Array, model: Any) -> Any:
 def _normal_like(key: Array, leaf: Any) -> Array:
     shape = jnp.shape(leaf)
     noise = jax.random.normal(key, shape, jnp.result_type(leaf, float))
-    return _as_one_row(noise) if shape and shape[-1] in _AWKWARD_LENGTHS else noise
+    return _as_one_row(noise) if shape and shape[-1] > _UNROLLED_UP_TO else noise
 
 
 @jax.custom_batching.custom_vmap

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrer._devices import replicated
+from jaxrer._threefry import unrolled
 from jaxrer._tuning import evenly_shared
 
 # Each level of the tree uses about one of a random number's 23 bits.
@@ -45,7 +46,7 @@ def _descend(key: Array, weights: Array, num_samples: int) -> Array:
     chances_of_right = jnp.concatenate(levels, -1)
     starts = jnp.cumsum(jnp.array([0] + [level.shape[-1] for level in levels], jnp.int32))
     num_coins = math.ceil(len(levels) / _LEVELS_PER_COIN)
-    coins = jax.random.uniform(key, (num_coins, *indices.shape), weights.dtype)
+    coins = jax.random.uniform(unrolled(key), (num_coins, *indices.shape), weights.dtype)
     spare = [(0, 0)] * (weights.ndim - 1) + [(0, evenly_shared(num_samples) - num_samples)]
     indices, coins = jnp.pad(indices, spare), jnp.pad(coins, [(0, 0), *spare])
 

@@ -16,6 +16,7 @@ from jax.typing import ArrayLike
 from jaxrer._devices import num_devices
 from jaxrer._inputs import positive_int
 from jaxrer._noise import standard_normal
+from jaxrer._threefry import fold_in, unrolled
 from jaxrer._tuning import evenly_shared, tuning
 
 # Fewer blocks save less than it costs to join them.
@@ -121,7 +122,7 @@ class UniformBall:
 
     def sample(self, key: Array) -> Any:
         """One model."""
-        direction_key, distance_key = jax.random.split(key)
+        direction_key, distance_key = jax.random.split(unrolled(key))
         direction = standard_normal(direction_key, self.center)
         distance = self._radius() * jax.random.uniform(distance_key) ** (1 / self._dim())
         stretch = distance / _norm(direction)
@@ -184,7 +185,7 @@ _CALLS = {
 
 
 def _model_at(sample: Partial, key: Array, index: Array) -> Any:
-    return sample(jax.random.fold_in(key, index))
+    return sample(fold_in(key, index))
 
 
 @partial(jax.jit, static_argnums=1)
