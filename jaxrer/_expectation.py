@@ -22,8 +22,8 @@ from jaxrer._sample import Sample
 # A float32 matrix product may add its terms in one run. These many are few enough for a value, and
 # for a derivative. Ten million lose all but two digits.
 _PRODUCT_UP_TO, _TANGENT_PRODUCT_UP_TO = 2**14, 2**21
-# The CPU vectorises a sum across the values of a model. Few are faster side by side, or if rows share
-# them by short products, which suit a few more too.
+# The CPU vectorises a sum across the values of a model. Few are faster side by side, or if rows
+# share them by short products, which suit a few more too.
 _COLUMNS_UP_TO, _BLOCKS_UP_TO = 8, 16
 _MENDED_NUMBERS = 2**18
 

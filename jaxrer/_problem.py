@@ -96,28 +96,22 @@ class Problem:
         total_mass, *sums = self.sums(lambda models: [models.mass, *terms(models)])
         return [total / total_mass for total in sums]
 
-    def sum_and_mass(self, term: Term, *, is_reused: bool = False) -> list[Array]:
-        """The sum of a term of branch-free arithmetic, and the total mass.
-
-        Args:
-            term: Without a mask, it must be zero or NaN for a removed model.
-            is_reused: Keeps the term outside any branch, where `jit` can share it with its reader.
-        """
+    def sum_and_mass(self, term: Term) -> list[Array]:
+        """The sum of a term of branch-free arithmetic, and the total mass."""
 
         def masked() -> list[Array]:
             return self.sums(lambda models: [term(models), models.mass], Cost.BRANCH_FREE)
 
         def unmasked() -> list[Array]:
-            return list(map(self.sample.sum, (term(self.models(masks=False)), self.models().mass)))
+            return self.sample.plain_sums(
+                lambda block: [term(self.models(block, masks=False)), self.models(block).mass]
+            )
 
         if self.sample.is_uniform:
             return [*self.sums(lambda models: [term(models)], Cost.BRANCH_FREE), self.total_mass]
-        if not self.skips_masks:
+        if not self._skips_masks:
             return masked()
-        if not is_reused:
-            return lax.cond(_passes.max_over_batch(self.min_log_q == -jnp.inf), masked, unmasked)
-        sums = unmasked()
-        return lax.cond(_passes.max_over_batch(jnp.isnan(sums[0])), masked, lambda: sums)
+        return lax.cond(_passes.max_over_batch(self.min_log_q == -jnp.inf), masked, unmasked)
 
     def mean(self, term: Term) -> Array:
         """Their quotient."""
@@ -126,13 +120,38 @@ class Problem:
         total, total_mass = self.sum_and_mass(term)
         return total / total_mass
 
+    def every(self, term: Term, block: Sample | None = None) -> Array:
+        """The term of each model, or zero if it is removed. Masking last makes that one kernel."""
+        block = self.sample if block is None else block
+        return block.masked(term(self.models(block, masks=False)), 0.0)
+
+    def shared_sum(self, term: Term) -> Array:
+        """The sum of `every` term. `jit` computes once what such sums and the weights share."""
+        return self.sample.plain_sums(lambda block: [self.every(term, block)])[0]
+
+    def shared_mean(self, term: Term) -> Array:
+        """Like `means`, and by `shared_sum` where that pays."""
+        if self.shares_terms:
+            return self.shared_sum(term) / self.total_mass
+        return self.means(lambda models: [term(models)])[0]
+
+    def sum_masses(self) -> Array:
+        if self.shares_terms or self._skips_masks:
+            return self.sample.plain_sums(lambda block: [self.models(block).mass])[0]
+        return self.sums(lambda models: [models.mass], Cost.LOW)[0]
+
     def largest(self, term: Term) -> Array:
         """The maximum of a short term over the sample."""
         return self.sample.reduce(_passes.MAX, lambda b: [term(self.models(b))], Cost.LOW)[0]
 
     @property
-    def skips_masks(self) -> bool:
-        """Whether to try a sum without its mask, which makes it twice as fast."""
+    def shares_terms(self) -> bool:
+        """Whether to write terms to memory, and not compute them again in each pass."""
+        return not self.sample.is_split and self.sample.risks.size <= tuning().shared_up_to
+
+    @property
+    def _skips_masks(self) -> bool:
+        """Without a mask a pass is twice as fast, and most samples remove no model."""
         sample, sizes = self.sample, tuning()
         is_large = self.saves_passes and sample.risks.size >= sizes.unmasked_from
         is_long = sample.risks.shape[sample.axis] >= sizes.unmasked_rows_from
@@ -183,11 +202,7 @@ def pose(sample: Sample, lam: Array, outside_risk: Array | None) -> Problem:
     problem = Problem(sample, lam, outside_risk, min_risk, max_log_q, min_log_q, size, status)
     if sample.is_uniform:
         return problem
-    fixed = lax.stop_gradient(problem)
-    if problem.skips_masks:
-        total_mass = sample.sum(fixed.models().mass)
-    else:
-        (total_mass,) = fixed.sums(lambda models: [models.mass], Cost.LOW)
+    total_mass = lax.stop_gradient(problem).sum_masses()
     if sample.is_split:  # Makes the solver wait for the sum.
         problem = dataclasses.replace(problem, status=jnp.where(total_mass < 0, -1, problem.status))
     return dataclasses.replace(problem, total_mass=total_mass)

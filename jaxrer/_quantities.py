@@ -92,9 +92,9 @@ def _qp_terms(q: Array, p: Array, log_ratio: Array) -> Array:
 
 def _sum_terms(terms: Callable[[Array, Array, Array], Array], solved: Solved) -> Array:
     tilt = solved.tilt
-    return solved.problem.means(
-        lambda models: [terms(models.mass, tilt.weights(models), tilt.log_ratio(models.excess))]
-    )[0]
+    return solved.problem.shared_mean(
+        lambda models: terms(models.mass, tilt.weights(models), tilt.log_ratio(models.excess))
+    )
 
 
 def _by_log_q_term_by_term(at: Linearization, terms: Array, slopes: Array) -> Array:
@@ -153,7 +153,7 @@ def _d_ess(at: Linearization) -> Array:
 
 @with_tangent(_d_ess)
 def ess(solved: Solved) -> Array:
-    (squares,) = solved.problem.means(lambda models: [solved.tilt.weights(models) ** 2])
+    squares = solved.problem.shared_mean(lambda models: solved.tilt.weights(models) ** 2)
     inside = squares / solved.problem.total_mass
     return _or_one_if_empty(solved, 1 / (inside + solved.tilt.outside_mass**2))
 

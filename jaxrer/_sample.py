@@ -102,6 +102,10 @@ class Sample:
             cost = Cost.LOW if self.log_q is None else Cost.MEDIUM
         return _passes.reduce(reduction, terms, cost, self, self.axis, self.axis_name)
 
+    def plain_sums(self, terms: _passes.Terms) -> list[Array]:
+        """The same sums without blocks. XLA writes to memory whatever it cannot fuse."""
+        return _passes.reduce(_passes.SUM, terms, Cost.BRANCH_FREE, self, self.axis, self.axis_name)
+
     def extremes(self) -> tuple[Array, Array, Array]:
         """The lowest risk, and the largest and least `log_q`. Only the largest sees NaN, as inf."""
 

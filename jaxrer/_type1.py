@@ -56,7 +56,11 @@ def _find_tilt(problem: Problem) -> "GibbsTilt":
         return problem.mean(lambda models: models.mass * -jnp.expm1(-models.excess))
 
     shift = _shift(problem)
-    shifted_sum, total_mass = problem.sum_and_mass(partial(_tilted, shift=shift), is_reused=True)
+    tilted = partial(_tilted, shift=shift)
+    if problem.shares_terms:
+        shifted_sum, total_mass = problem.shared_sum(tilted), problem.total_mass
+    else:
+        shifted_sum, total_mass = problem.sum_and_mass(tilted)
     shifted_z = shifted_sum / total_mass
     log_z = shift + jnp.log(shifted_z)
     # At large λ, Z rounds to one and only its shortfall 1 − Z keeps any digits.
@@ -116,7 +120,7 @@ class GibbsTilt:
     def probabilities(self, problem: Problem) -> Array:
         # The sum spreads a NaN risk by itself. Testing it would stop XLA from fusing it in.
         scale = one_or_nan(problem.status) / self.shifted_sum
-        return _tilted(problem.models(masks=not problem.skips_masks), self.shift) * scale
+        return problem.every(partial(_tilted, shift=self.shift)) * scale
 
     def log_ratio(self, excess: Array) -> Array:
         return -self.log_z - excess
@@ -140,7 +144,7 @@ class GibbsTilt:
         return -offset / lam
 
     def expected_risk(self, problem: Problem) -> Array:
-        (excess,) = problem.means(lambda models: [self.weights(models) * models.finite_excess])
+        excess = problem.shared_mean(lambda models: self.weights(models) * models.finite_excess)
         return problem.min_risk + problem.lam * excess
 
     # Derivatives.

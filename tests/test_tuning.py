@@ -24,7 +24,7 @@ def use(monkeypatch):
 
 @pytest.mark.parametrize("weighted", [False, True])
 def test_hard_problems_with_the_branches_of_a_large_sample(use, solver, weighted):
-    use(_tuning.CPU._replace(branch_from=0, unmasked_from=0, unmasked_rows_from=0))
+    use(_tuning.CPU._replace(branch_from=0, unmasked_from=0, unmasked_rows_from=0, shared_up_to=0))
     test_accuracy.test_seeded_problems_against_the_oracle(solver, 37, weighted)
 
 
