@@ -200,8 +200,8 @@ def _in_blocks(
         per_block = lax.map(reduce_block, jnp.arange(0, covered, length))
         results = [reduction.along(values, axis=0) for values in per_block]
     if covered < size:
-        tail = _evaluate(terms, block_at(covered, size - covered))
-        results = list(map(reduction.pair, results, _reduce_together(reduction, tail, axis)))
+        tail = _in_blocks(reduction, terms, cost, axis, block_at(covered, size - covered))
+        results = list(map(reduction.pair, results, tail))
     return results
 
 
