@@ -43,18 +43,23 @@ class Cost(enum.Enum):
     """
 
     BRANCH_FREE = 1, 0  # One expression that XLA fuses into an ordinary reduction unaided.
+    LEAST = 8, 2**19
     LOW = 8, 2**17
     MEDIUM = 4, 2**17
     HIGH = 4, 2**20
 
 
 class Reduction(NamedTuple):
-    """One way to combine values: in pairs, along an axis, and across a named axis."""
+    """One way to combine values: in pairs, along an axis, and across a named axis.
+
+    If there is a `merge`, the terms pass through it first: singly, or along a short axis.
+    """
 
     identity: float
     pair: Callable[[Array, Array], Array]
     along: Callable[..., Array]
     across: Callable[[Any, Hashable], Any]
+    merge: Callable[..., Array] | None = None
 
 
 SUM = Reduction(0.0, lax.add, jnp.sum, lax.psum)
@@ -86,7 +91,7 @@ def reduce(
         arrays, axis = lax.optimization_barrier(rows), -1
 
     def whole(arrays: Any) -> list[Array]:
-        return _reduce_each(reduction, _evaluate(terms, arrays), axis)
+        return _reduce_each(reduction, _singly(reduction, terms, arrays), axis)
 
     def on_cpu(arrays: Any) -> list[Array]:
         in_blocks = partial(_in_blocks, reduction, terms, cost, axis)
@@ -179,7 +184,7 @@ def _in_blocks(
 ) -> list[Array]:
     size = jax.tree.leaves(arrays)[0].shape[axis]
     if size < 2 * _VECTOR:
-        return _reduce_together(reduction, _evaluate(terms, arrays), axis)
+        return _reduce_together(reduction, _singly(reduction, terms, arrays), axis)
 
     max_fold, max_length = cost.value
     num_blocks = math.ceil(size / max_length)
@@ -225,7 +230,10 @@ def _fold(
     # Reshaping the terms and not the block would give each its own indexing, and break the fusion.
     evaluate = jax.vmap(jax.vmap(partial(_evaluate, terms), rows, rows), rows, rows)
     values = evaluate(jax.tree.map(lambda x: reshape(x, shape, 1), block))
-    folded = _variadic(reduction, values, rows + 1)
+    if reduction.merge is None:
+        folded = _variadic(reduction, values, rows + 1)
+    else:
+        folded = [reduction.merge(value, axis=rows + 1) for value in values]
     return [reshape(value, (shape[0] * shape[2],), 2) for value in folded]
 
 
@@ -233,6 +241,11 @@ def _evaluate(terms: Terms, arrays: Any) -> list[Array]:
     """The terms in the block's shape. Under `shard_map` a constant must vary like the block too."""
     block = jax.tree.leaves(arrays)[0]
     return [jnp.zeros_like(block, term.dtype) + term for term in terms(arrays)]
+
+
+def _singly(reduction: Reduction, terms: Terms, arrays: Any) -> list[Array]:
+    values = _evaluate(terms, arrays)
+    return values if reduction.merge is None else list(map(reduction.merge, values))
 
 
 def _reduce_together(reduction: Reduction, values: list[Array], axis: int) -> list[Array]:

@@ -152,10 +152,13 @@ class Problem:
     @property
     def _skips_masks(self) -> bool:
         """Without a mask a pass is twice as fast, and most samples remove no model."""
-        sample, sizes = self.sample, tuning()
-        is_large = self.saves_passes and sample.risks.size >= sizes.unmasked_from
-        is_long = sample.risks.shape[sample.axis] >= sizes.unmasked_rows_from
-        return is_large and is_long and sample.has_plain_log_q
+        return self.is_long(tuning().unmasked_from) and self.sample.has_plain_log_q
+
+    def is_long(self, least_size: float) -> bool:
+        """Whether there are this many risks, in rows long enough for a pass of a special form."""
+        risks, axis = self.sample.risks, self.sample.axis
+        is_large = self.saves_passes and risks.size >= least_size
+        return is_large and risks.shape[axis] >= tuning().long_row
 
     @property
     def saves_passes(self) -> bool:

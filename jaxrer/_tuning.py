@@ -16,8 +16,9 @@ class Tuning(NamedTuple):
     Attributes:
         branch_from: On fewer risks, a branch or a loop costs more than the passes that it skips.
         unmasked_from: From this many risks with `log_q` on, sums skip a mask that removes none.
-        unmasked_rows_from: The same takes rows this long.
         shared_up_to: Up to this many risks, keeping terms in memory beats computing them again.
+        shared_logs_from: From this many risks on, Type-II takes the logarithm of products.
+        long_row: Shorter rows gain neither from that nor from skipping a mask.
         warm_start_from: On fewer risks in a row, solving a subsample first does not pay.
         warm_start_size: The size of that subsample. A larger one more often saves a pass.
         bin_copies: Neighbours go to different copies of a histogram, so as not to wait on one sum.
@@ -30,8 +31,9 @@ class Tuning(NamedTuple):
 
     branch_from: int
     unmasked_from: float
-    unmasked_rows_from: int
     shared_up_to: int
+    shared_logs_from: float
+    long_row: int
     warm_start_from: int
     warm_start_size: int
     bin_copies: int
@@ -45,8 +47,9 @@ class Tuning(NamedTuple):
 CPU = Tuning(
     branch_from=2**10,
     unmasked_from=2**14,
-    unmasked_rows_from=2**7,
     shared_up_to=2**22,
+    shared_logs_from=2**15,
+    long_row=2**7,
     warm_start_from=2**16,
     warm_start_size=2**12,
     bin_copies=4,
@@ -59,8 +62,9 @@ CPU = Tuning(
 ACCELERATOR = Tuning(
     branch_from=2**24,
     unmasked_from=math.inf,
-    unmasked_rows_from=0,
     shared_up_to=0,
+    shared_logs_from=math.inf,
+    long_row=2**7,
     warm_start_from=2**26,
     warm_start_size=2**18,
     bin_copies=64,

@@ -20,8 +20,10 @@ from jax.typing import ArrayLike
 
 from jaxrer import _inputs, _quantities
 from jaxrer._linearization import Linearization, response_ceiling
-from jaxrer._passes import Cost
+from jaxrer._passes import SUM, Cost
 from jaxrer._problem import Models, Problem
+from jaxrer._sample import Sample
+from jaxrer._series import sum_of_log1p
 from jaxrer._solution import Solution, solve
 from jaxrer._status import Status, first_failure, one_or_nan
 from jaxrer._tuning import tuning
@@ -258,6 +260,24 @@ def _lift(problem: Problem, root: _Iterate, least_mass: float) -> Array:
     return problem.if_needed(is_lifted, measure_lift)
 
 
+def _mean_log_distance(problem: Problem, slack: Array) -> Array:
+    """E_Q[log(s + x)]. Models of equal mass share a logarithm, which is most of the pass's cost."""
+    sample = problem.sample
+
+    def one_by_one() -> Array:
+        return problem.mean(lambda models: models.mass * jnp.log1p(models.excess - slack))
+
+    def terms(block: Sample) -> list[Array]:
+        return [problem.every(lambda models: models.excess - slack, block)]
+
+    if sample.log_q is not None or not problem.is_long(tuning().shared_logs_from):
+        return one_by_one()
+    (total,) = sample.reduce(SUM._replace(merge=sum_of_log1p), terms, Cost.LEAST)
+    mean = total / problem.total_mass
+    is_in_range = jnp.isfinite(mean)
+    return jnp.where(is_in_range, mean, problem.if_needed(~is_in_range, one_by_one))
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class ReverseTilt:
@@ -305,7 +325,7 @@ class ReverseTilt:
         """min L + λ·(c + E_Q[log(s + x)]), the dual function at the rough root."""
         # Keeps 1 − c positive, and moves a stationary value by less than that.
         slack = jnp.minimum(self.rough_slack, 1 - jnp.finfo(self.slack.dtype).eps)
-        kl_qp = problem.mean(lambda models: models.mass * jnp.log1p(models.excess - slack))
+        kl_qp = _mean_log_distance(problem, slack)
         # An infinite risk gives NaN if its reference weight underflows.
         kl_qp = jnp.where(jnp.isnan(kl_qp), jnp.inf, kl_qp)
         value = problem.min_risk + problem.lam * (slack + kl_qp)

@@ -130,6 +130,20 @@ def test_large_samples_at_every_scale_of_lam(solver, size):
         check(solver, solver(risks, lam), answer, values, lam)
 
 
+def test_a_large_type2_objective_where_products_overflow_underflow_or_round_to_one():
+    rng, size = np.random.default_rng(0), 2**16 + 21
+    values = np.float32([0, 0.3, 0.7, 900])
+    objective = jax.jit(lambda x, lam: jaxrer.type2(x, lam, where=x >= 0).objective)
+    for shares in ([0.001, 0.5, 0.4, 0.05], [0.9, 0.05, 0.01, 0.001], [0.01, 0.01, 0.01, 0.9]):
+        counts = (size * np.array(shares)).astype(int)
+        in_order = np.repeat(np.float32([*values, np.nan]), [*counts, size - counts.sum()])
+        for lam in np.float32(10.0 ** np.arange(-8, 13)):
+            wanted = exact(jaxrer.type2, values, lam, log_q=np.log(counts))["objective"]
+            for risks in (in_order, rng.permutation(in_order)):
+                assert objective(risks, lam) == pytest.approx(wanted, rel=2e-6, abs=0)
+    assert objective(np.where(in_order == 0.3, np.inf, in_order), np.float32(1)) == np.inf
+
+
 @pytest.mark.parametrize("option", [None, "where", "log_q"])
 def test_large_samples_around_the_critical_lam(solver, option):
     for case in inputs.inputs((300_007,), option, seed=1):

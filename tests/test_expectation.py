@@ -114,3 +114,9 @@ def test_rows_that_share_their_values_do_not_copy_them(mapped):
     gradient = jax.jit(jax.grad(lambda *inputs: jnp.sum(rows(*inputs) ** 2), (0, 1)))
     square = jax.ShapeDtypeStruct((500, 500), jnp.float32)
     assert gradient.lower(square, square).compile().memory_analysis().temp_size_in_bytes < 20e6
+
+
+def test_the_branch_that_mends_nan_reserves_no_copy_of_the_values():
+    expect = jax.jit(lambda risks, values: jaxrer.type1(risks, 1.0).expect(values))
+    risks, values = (jax.ShapeDtypeStruct(s, jnp.float32) for s in [(10_000,), (10_000, 1000)])
+    assert expect.lower(risks, values).compile().memory_analysis().temp_size_in_bytes < values.size

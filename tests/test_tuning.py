@@ -24,8 +24,15 @@ def use(monkeypatch):
 
 @pytest.mark.parametrize("weighted", [False, True])
 def test_hard_problems_with_the_branches_of_a_large_sample(use, solver, weighted):
-    use(_tuning.CPU._replace(branch_from=0, unmasked_from=0, unmasked_rows_from=0, shared_up_to=0))
+    sizes = "branch_from", "unmasked_from", "long_row", "shared_up_to", "shared_logs_from"
+    use(_tuning.CPU._replace(**dict.fromkeys(sizes, 0)))
     test_accuracy.test_seeded_problems_against_the_oracle(solver, 37, weighted)
+
+
+@pytest.mark.parametrize("last", [(1.1, 0), (np.nan, -np.inf)])
+def test_type1_with_log_q_on_a_sample_beyond_the_cache(use, last):
+    use(_tuning.CPU._replace(shared_up_to=0))
+    test_accuracy.test_a_large_weighted_sample_with_and_without_removed_models(jaxrer.type1, last)
 
 
 @pytest.mark.parametrize("weighted", [False, True])
