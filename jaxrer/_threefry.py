@@ -18,7 +18,7 @@ _PARITY = np.uint32(0x1BD11BDA)
 
 def unrolled(key: Array) -> Array:
     """A key that gives the same numbers. Some samplers refuse it, so it must not reach a user."""
-    if jax.random.key_impl(key) != "threefry2x32" or not jax.config.jax_threefry_partitionable:
+    if jax.random.key_impl(key) != "threefry2x32" or not jax.threefry_partitionable.value:
         return key
     return jax.random.wrap_key_data(jax.random.key_data(key), impl=_UNROLLED)
 
@@ -30,7 +30,7 @@ def fold_in(key: Array, index: Array) -> Array:
     return data if is_raw else jax.random.wrap_key_data(data, impl=jax.random.key_impl(key))
 
 
-def _hash(key: Array, counter: Array) -> tuple[Array, Array]:
+def _hash(key: Array, counter: Array | int) -> tuple[Array, Array]:
     schedule = key[0], key[1], key[0] ^ key[1] ^ _PARITY
     x, y = schedule[0], counter + schedule[1]
     for turn in range(1, 6):

@@ -273,7 +273,9 @@ def _mean_log_distance(problem: Problem, slack: Array) -> Array:
     if sample.log_q is not None or not problem.is_long(tuning().shared_logs_from):
         return one_by_one()
     (total,) = sample.reduce(SUM._replace(merge=sum_of_log1p), terms, Cost.LEAST)
-    mean = total / problem.total_mass
+    # Counted here in blocks, since `total_mass` may come from a copy of the mask.
+    (count,) = [sample.size] if sample.is_uniform else problem.sums(lambda m: [m.mass], Cost.LOW)
+    mean = total / count
     is_in_range = jnp.isfinite(mean)
     return jnp.where(is_in_range, mean, problem.if_needed(~is_in_range, one_by_one))
 
