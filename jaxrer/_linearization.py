@@ -21,6 +21,7 @@ from jaxrer._curvature import Curvature, flow_among_shares
 from jaxrer._sample import Sample
 from jaxrer._series import exp_remainder
 from jaxrer._tilt import Measure, Solved
+from jaxrer._tuning import tuning
 
 Value = TypeVar("Value")
 
@@ -217,7 +218,7 @@ class Linearization:
         return self.sum(self.surplus * self.d_log_q) if self.moves_log_q else self.d_log_q
 
     def _flow(self, values: Array, *, is_tangent: bool = False) -> Array:
-        if self.tilt.reverse:
+        if self.tilt.reverse or self.sample.size >= tuning().pivot_search_from:
             return self.curvature.flow(values, is_tangent=is_tangent)
         return flow_among_shares(self.sample, self.measure.p, values * self.gain)
 

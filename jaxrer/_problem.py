@@ -66,7 +66,7 @@ class Problem:
     budget: Array | None = None
 
     def models(self, block: Sample | None = None, *, masks: bool = True) -> Models:
-        """The models of a block of the sample, or else all of them."""
+        """The models of a block, or else all. Without `masks`, a removed one has any excess."""
         block = self.sample if block is None else block
         difference = block.risks.astype(block.dtype) - block.signed(self.min_risk)
         excess = difference * (block.sign / self.lam)
