@@ -18,6 +18,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxrer import _passes
 from jaxrer._curvature import Curvature, flow_among_shares
+from jaxrer._problem import Problem
 from jaxrer._sample import Sample
 from jaxrer._series import exp_remainder
 from jaxrer._tilt import Measure, Solved
@@ -276,8 +277,13 @@ def moves(tangent: Any) -> bool:
 
 def active_models(solved: Solved) -> Array:
     """The models that P can weigh. In a bad row that is all of them, to pass NaN on."""
-    problem = lax.stop_gradient(solved.problem)
-    return (problem.sample.masked(problem.models().excess, jnp.inf) < jnp.inf) | solved.is_bad
+    # One comparison for both. Kernels with more work wake a second thread even for small samples.
+    return _reach(lax.stop_gradient(solved.problem)) != jnp.where(solved.is_bad, jnp.nan, jnp.inf)
+
+
+def _reach(problem: Problem) -> Array:
+    """The excess of all models, with the removed ones out of reach."""
+    return problem.sample.masked(problem.models(masks=False).excess, jnp.inf)
 
 
 def with_tangent(
@@ -319,13 +325,12 @@ def measure(solved: Solved) -> Measure:
     def terms(block: Sample) -> list[Array]:
         part = solved.replace(sample=block)
         models, active = problem.models(block), active_models(part)
-        p = tilt.probabilities(part.problem)
         return [
             block.masked(models.mass * (nan_if_bad / problem.total_mass), 0.0),
-            p if block.is_uniform else jnp.where(active, p, 0),
+            tilt.probabilities(part.problem),
             jnp.where(active, tilt.log_ratio(models.excess), 0),
         ]
 
     q, p, log_ratio = _passes.each(terms, problem.sample, problem.sample.axis)
-    response = tilt.response(jnp.where(active_models(solved), problem.models().excess, jnp.inf))
+    response = tilt.response(_reach(problem))
     return Measure(q, p, log_ratio, jnp.minimum(response, response_ceiling(response)))

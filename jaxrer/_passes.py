@@ -4,6 +4,9 @@ XLA's CPU back end writes every summand to memory before it adds them up, unless
 single sum of branch-free arithmetic. It does fuse a variadic reduction, but vectorises it only
 across outputs, and only if LLVM unrolls the reduced axis. So a CPU pass folds each block a few
 times over with one variadic reduction, and hands what is left to the ordinary one.
+
+XLA shares such a fold between threads. For a small sample, waking them takes longer than it does
+for one thread to write every summand to its cache, so there the pass is left to XLA.
 """
 
 import enum
@@ -18,9 +21,12 @@ import numpy as np
 from jax import Array, lax
 
 from jaxrer._devices import num_devices
+from jaxrer._tuning import tuning
 
 # A running sum this short is accurate, and faster than another kernel.
 _SHORT = 16
+# XLA reduces fewer numbers by a tree of kernels, which several terms had better share.
+_ONE_KERNEL_FROM = 2**12
 # The float32 numbers in a vector register.
 _VECTOR = 8
 # Threads must split whole rows: an uneven split of the innermost loop stops its vectorisation.
@@ -28,9 +34,6 @@ _ROW, _ROWS_FROM = 32, 2**13
 _ARGMAX_ROWS_FROM = 512
 # Threads share a row of this length, and most counts of them share a multiple of that one evenly.
 _SHARED_FROM, _EVENLY_SHARED = 2**16, 960
-# XLA shares a fold of this size between threads, but waking them takes longer than it does for one
-# thread to write every summand to its cache.
-_ONE_THREAD_BYTES = range(10_000, 2**17)
 
 Terms = Callable[[Any], Sequence[Array]]
 
@@ -38,8 +41,9 @@ Terms = Callable[[Any], Sequence[Array]]
 class Cost(enum.Enum):
     """How much code the terms of a pass are, with the fold and the block length that suit them.
 
-    LLVM unrolls fewer copies of more code. Each block costs a hand-over between threads, and the
-    shorter length keeps the Type-II objective's temporaries under a megabyte.
+    LLVM unrolls fewer copies of more code. Each block costs a hand-over between threads, so blocks
+    are long, but for the passes of the Type-II objective: its temporaries stay under a megabyte.
+    `LEAST` is one such pass of a single term, which leaves room for a longer block.
     """
 
     BRANCH_FREE = 1, 0  # One expression that XLA fuses into an ordinary reduction unaided.
@@ -94,10 +98,9 @@ def reduce(
         return _reduce_each(reduction, _singly(reduction, terms, arrays), axis)
 
     def on_cpu(arrays: Any) -> list[Array]:
+        at_once = partial(_at_once, reduction, terms, axis)
         in_blocks = partial(_in_blocks, reduction, terms, cost, axis)
-        if sum(x.size * x.itemsize for x in jax.tree.leaves(arrays)) not in _ONE_THREAD_BYTES:
-            return in_blocks(arrays)
-        return lax.cond(_is_mapped(terms(arrays)), in_blocks, whole, arrays)
+        return _if_for_one_thread(at_once, in_blocks, arrays, terms(arrays))
 
     # Slicing a sharded axis would gather it.
     if cost is Cost.BRANCH_FREE or num_devices(arrays) > 1:
@@ -105,6 +108,18 @@ def reduce(
     else:
         results = lax.platform_dependent(arrays, cpu=on_cpu, default=whole)
     return results if axis_name is None else reduction.across(results, axis_name)
+
+
+def pinned(arrays: Any, state: Array) -> Any:
+    """Keeps passes over `arrays` inside the loop that carries `state`.
+
+    XLA writes to memory whatever it hoists, which pays only if one thread's cache holds it.
+    """
+
+    def pin(arrays: Any) -> Any:
+        return lax.optimization_barrier((arrays, state))[0]
+
+    return _if_for_one_thread(lambda arrays: arrays, pin, arrays, state)
 
 
 def each(terms: Terms, arrays: Any, axis: int) -> list[Array]:
@@ -168,6 +183,16 @@ def _max_over_mapped_axis(size: int, is_mapped: Any, values: Array) -> tuple[Arr
     return max_over_batch(values), False
 
 
+def _if_for_one_thread(
+    small: Callable[[Any], Any], otherwise: Callable[[Any], Any], arrays: Any, derived: Any
+) -> Any:
+    """Chooses by the size of `arrays`, unless `vmap` maps the values `derived` from them."""
+    size = sum(x.size * x.itemsize for x in jax.tree.leaves(arrays))
+    if size >= tuning().one_thread_bytes or num_devices(arrays) > 1:
+        return otherwise(arrays)
+    return lax.cond(_is_mapped(derived), otherwise, small, arrays)
+
+
 @jax.custom_batching.custom_vmap
 def _is_mapped(values: Any) -> Array:
     """Whether `vmap` makes these values larger than they look. XLA sees a constant."""
@@ -179,12 +204,16 @@ def _is_mapped_under_vmap(size: int, is_mapped: Any, values: Any) -> tuple[Array
     return jnp.array(True), False
 
 
+def _at_once(reduction: Reduction, terms: Terms, axis: int, arrays: Any) -> list[Array]:
+    return _reduce_together(reduction, _singly(reduction, terms, arrays), axis)
+
+
 def _in_blocks(
     reduction: Reduction, terms: Terms, cost: Cost, axis: int, arrays: Any
 ) -> list[Array]:
     size = jax.tree.leaves(arrays)[0].shape[axis]
     if size < 2 * _VECTOR:
-        return _reduce_together(reduction, _singly(reduction, terms, arrays), axis)
+        return _at_once(reduction, terms, axis, arrays)
 
     max_fold, max_length = cost.value
     num_blocks = math.ceil(size / max_length)
@@ -249,10 +278,13 @@ def _singly(reduction: Reduction, terms: Terms, arrays: Any) -> list[Array]:
 
 
 def _reduce_together(reduction: Reduction, values: list[Array], axis: int) -> list[Array]:
-    if values[0].shape[axis] > _SHORT:
-        return _reduce_each(reduction, values, axis)
-    reduced = _variadic(reduction, values, values[0].ndim + axis)
-    return [jnp.expand_dims(value, axis) for value in reduced]
+    """`_reduce_each` in as few kernels as pays."""
+    if values[0].shape[axis] <= _SHORT:
+        reduced = _variadic(reduction, values, values[0].ndim + axis)
+        return [jnp.expand_dims(value, axis) for value in reduced]
+    if values[1:] and values[0].size < _ONE_KERNEL_FROM:
+        return list(jnp.unstack(reduction.along(jnp.stack(values), axis=axis, keepdims=True)))
+    return _reduce_each(reduction, values, axis)
 
 
 def _reduce_each(reduction: Reduction, values: list[Array], axis: int) -> list[Array]:

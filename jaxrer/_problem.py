@@ -12,7 +12,7 @@ from jax import Array, lax
 from jaxrer import _passes
 from jaxrer._passes import Cost
 from jaxrer._sample import Sample
-from jaxrer._status import Status, first_failure
+from jaxrer._status import Status, first_failure, one_or_nan
 from jaxrer._tuning import tuning
 
 # Rows this short are summed faster by the pass that suits any term.
@@ -82,9 +82,8 @@ class Problem:
         return Models(excess, jnp.exp(log_mass), log_mass)
 
     def pinned_to(self, state: Array) -> "Problem":
-        """Keeps passes inside the loop that carries `state`. Hoisted parts would be written out."""
-        sample, _ = lax.optimization_barrier((self.sample, state))
-        return dataclasses.replace(self, sample=sample)
+        """The problem for passes in the loop that carries `state`. See `_passes.pinned`."""
+        return dataclasses.replace(self, sample=_passes.pinned(self.sample, state))
 
     def sums(self, terms: Terms, cost: Cost = Cost.HIGH) -> list[Array]:
         """Sums each term over the sample, in one pass."""
@@ -124,6 +123,11 @@ class Problem:
         """The term of each model, or zero if it is removed. Masking last makes that one kernel."""
         block = self.sample if block is None else block
         return block.masked(term(self.models(block, masks=False)), 0.0)
+
+    def reciprocal(self, total: Array) -> Array:
+        """What scales terms that sum to `total` to one: zero in an empty row, NaN in a bad one."""
+        scale = one_or_nan(self.status) / total
+        return scale if self.sample.is_uniform else jnp.where(self.status == Status.EMPTY, 0, scale)
 
     def shared_sum(self, term: Term) -> Array:
         """The sum of `every` term. `jit` computes once what such sums and the weights share."""

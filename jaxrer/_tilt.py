@@ -56,7 +56,7 @@ class Tilt(Protocol):
         """p, on the scale of `models.mass`."""
 
     def probabilities(self, problem: Problem) -> Array:
-        """p of all models: NaN in a row that failed or is empty."""
+        """p of all models: zero in an empty row, and NaN in a bad one."""
 
     def log_ratio(self, excess: Array) -> Array: ...
 

@@ -14,12 +14,13 @@ class Tuning(NamedTuple):
     """Sizes for one kind of device.
 
     Attributes:
+        one_thread_bytes: On a smaller sample, a pass is neither folded nor held in its loop.
         branch_from: On fewer risks, a branch or a loop costs more than the passes that it skips.
         unmasked_from: From this many risks with `log_q` on, sums skip a mask that removes none.
         shared_up_to: Up to this many risks, keeping terms in memory beats computing them again.
         shared_logs_from: From this many risks on, Type-II takes the logarithm of products.
         long_row: Shorter rows gain neither from that nor from skipping a mask.
-        pivot_search_from: In a row this long, Type-I's weights too find their pivot by a search.
+        pivot_search_from: From this many models on, Type-I's weights too search for their pivot.
         warm_start_from: On fewer risks in a row, solving a subsample first does not pay.
         warm_start_size: The size of that subsample. A larger one more often saves a pass.
         bin_copies: Neighbours go to different copies of a histogram, so as not to wait on one sum.
@@ -30,6 +31,7 @@ class Tuning(NamedTuple):
         drawn_numbers: The parameters in a block of draws. Temporaries take a few times that.
     """
 
+    one_thread_bytes: int
     branch_from: int
     unmasked_from: float
     shared_up_to: int
@@ -47,6 +49,7 @@ class Tuning(NamedTuple):
 
 
 CPU = Tuning(
+    one_thread_bytes=2**17,
     branch_from=2**10,
     unmasked_from=2**14,
     shared_up_to=2**22,
@@ -63,6 +66,7 @@ CPU = Tuning(
     drawn_numbers=2**19,
 )
 ACCELERATOR = Tuning(
+    one_thread_bytes=0,
     branch_from=2**24,
     unmasked_from=math.inf,
     shared_up_to=0,

@@ -18,7 +18,7 @@ from jaxrer import _inputs, _quantities
 from jaxrer._linearization import Linearization
 from jaxrer._problem import Models, Problem
 from jaxrer._solution import Solution, solve
-from jaxrer._status import Status, first_failure, one_or_nan
+from jaxrer._status import Status, first_failure
 
 
 def type1(
@@ -119,7 +119,7 @@ class GibbsTilt:
 
     def probabilities(self, problem: Problem) -> Array:
         # The sum spreads a NaN risk by itself. Testing it would stop XLA from fusing it in.
-        scale = one_or_nan(problem.status) / self.shifted_sum
+        scale = problem.reciprocal(self.shifted_sum)
         return problem.every(partial(_tilted, shift=self.shift)) * scale
 
     def log_ratio(self, excess: Array) -> Array:

@@ -98,18 +98,24 @@ class _Equation(NamedTuple):
 
 
 def _evaluate(problem: Problem, gap: Array, slack: Array, least_mass: float) -> _Equation:
+    limits = jnp.finfo(gap.dtype)
+    far, headroom = float(limits.eps) ** -2, float(limits.tiny) ** (-1 / 3)
+    # In this unit, neither 1/(s + x) nor its square overflows or underflows.
+    unit = headroom * jnp.clip(gap, headroom**-2, 1)
+
     def terms(models: Models) -> list[Array]:
         q, x = models.mass, models.excess
-        ratio = 1 / (gap + x)
-        rest = jnp.where(x == 0, 0, q * ratio)
-        spent = jnp.where(ratio == 0, q, rest * x)
-        return [jnp.where(x == 0, q, 0), rest, rest * (gap * ratio), spent]
+        ratio = jnp.where(x == 0, 0, unit / (gap + x))  # A removed model has x = 0 too.
+        rest = ratio if problem.sample.log_q is None else q * ratio
+        spent = jnp.where(x > far, q * unit, rest * x)
+        return [jnp.where(x == 0, q, 0), rest, rest * ratio, spent]
 
     best_mass, rest, slope, spent = problem.sums(terms, Cost.LOW)
-    decay = jnp.where(rest > 0, slope / rest, 0)
+    decay = jnp.where(rest > 0, slope / (headroom * rest), 0)
     # s/(s + x) + x/(s + x) = 1, so the sums already hold the total mass.
-    scale = 1 / (best_mass + gap * rest + spent)
-    best_mass, rest, spent = jnp.maximum(best_mass * scale, least_mass), rest * scale, spent * scale
+    scale = 1 / (unit * best_mass + gap * rest + spent)
+    best_mass = jnp.maximum(best_mass * (unit * scale), least_mass)
+    rest, spent = rest * scale, spent * scale
     # Two forms of one residual. The first does not cancel at large λ, nor the second at small λ.
     residual = jnp.where(gap > 0.5, slack - spent, best_mass + gap * (rest - 1)) / gap
     return _Equation(residual, best_mass, rest, decay)
@@ -171,17 +177,20 @@ def _iterate(problem: Problem, start: _Iterate, least_mass: float, *, rough: boo
     def is_running(iterate: _Iterate) -> Array:
         return _is_unfinished(iterate, rough=rough) & (iterate.steps < _MAX_STEPS)
 
-    def advance(iterate: _Iterate) -> _Iterate:
+    def advance(state: Array) -> Array:
+        iterate = _Iterate(*state)
         equation = _evaluate(problem.pinned_to(iterate.gap), iterate.gap, iterate.slack, least_mass)
-        return _select(is_running(iterate), _newton_step(equation, iterate), iterate)
+        return jnp.stack(_select(is_running(iterate), _newton_step(equation, iterate), iterate))
 
-    return lax.while_loop(lambda iterate: is_running(iterate).any(), advance, start)
+    # The state is one array, since each part would take kernels of its own.
+    state = jnp.stack(start)
+    return _Iterate(*lax.while_loop(lambda s: is_running(_Iterate(*s)).any(), advance, state))
 
 
 def _start(problem: Problem) -> _Iterate:
     zeros = jnp.zeros_like(problem.lam)
     error = jnp.where(problem.status == Status.OK, jnp.inf, zeros)
-    cold = _Iterate(zeros + 1, zeros, error, zeros, jnp.zeros_like(problem.status))
+    cold = _Iterate(zeros + 1, zeros, error, zeros, zeros)
     sample = problem.sample
     if sample.risks.shape[sample.axis] < tuning().warm_start_from:
         return cold
@@ -227,7 +236,7 @@ def _find_tilt(problem: Problem) -> "ReverseTilt":
         outside_mass=outside_mass,
         status=_status(root, rough=False),
         objective_status=_status(rough, rough=in_stages),
-        steps=root.steps,
+        steps=root.steps.astype(jnp.int32),
     )
 
 
@@ -303,8 +312,12 @@ class ReverseTilt:
         return q / (self.gap + x)
 
     def probabilities(self, problem: Problem) -> Array:
-        scale = one_or_nan(problem.status) * one_or_nan(self.status) / problem.total_mass
-        return self.weights(problem.models()) * scale
+        scale = problem.reciprocal(problem.total_mass * one_or_nan(self.status))
+        if problem.sample.log_q is not None:
+            return problem.every(self.weights) * scale
+        # Equal masses cannot underflow, so scaling them first saves a product for each model.
+        models = problem.models()
+        return self.weights(models._replace(mass=models.mass * scale))
 
     def log_ratio(self, excess: Array) -> Array:
         lift = 0 if self.lift is None else jnp.where(excess == 0, self.lift, 0)
@@ -375,9 +388,10 @@ class ReverseTilt:
     def curvature(self, at: Linearization) -> Array:
         # Two forms of one product. The first is free of λ, but its q may underflow.
         q, p, _, response = at.measure
-        return jnp.where(
-            response < 1 / jnp.finfo(q.dtype).eps, q * response * response, p * at.gain
-        )
+        by_q = q * response * response
+        if at.sample.log_q is None:
+            return by_q
+        return jnp.where(response < 1 / jnp.finfo(q.dtype).eps, by_q, p * at.gain)
 
     def anchor_gain(self, at: Linearization, log_ratio: Array) -> Array:
         growth = jnp.exp(log_ratio - lax.stop_gradient(log_ratio)) / at.scaled_lam

@@ -10,10 +10,12 @@ from jaxrer import _passes
 
 
 @pytest.mark.parametrize("size", [1, 15, 16, 21, 100, 1001, 8191, 8193, 2**18 + 1, 777_777])
-def test_every_element_is_counted_once(size):
+@pytest.mark.parametrize("transform", [lambda f: f, jax.vmap], ids=["alone", "mapped"])
+def test_every_element_is_counted_once(size, transform):
     values = np.float32(np.random.default_rng(size).integers(1, 10, (2, size, 2)))
 
     @jax.jit
+    @transform
     def sums(values):
         return _passes.reduce(_passes.SUM, lambda x: [x, 2 * x], _passes.Cost.LOW, values, -2, None)
 

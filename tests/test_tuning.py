@@ -25,7 +25,7 @@ def use(monkeypatch):
 @pytest.mark.parametrize("weighted", [False, True])
 def test_hard_problems_with_the_branches_of_a_large_sample(use, solver, weighted):
     sizes = "branch_from", "unmasked_from", "long_row", "shared_up_to", "shared_logs_from"
-    use(_tuning.CPU._replace(**dict.fromkeys(sizes, 0)))
+    use(_tuning.CPU._replace(one_thread_bytes=0, **dict.fromkeys(sizes, 0)))
     test_accuracy.test_seeded_problems_against_the_oracle(solver, 37, weighted)
 
 
