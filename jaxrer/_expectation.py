@@ -24,7 +24,7 @@ from jaxrer._sample import Sample
 _PRODUCT_UP_TO, _TANGENT_PRODUCT_UP_TO = 2**14, 2**21
 # The CPU vectorises a sum across the values of a model. Few are faster side by side, or if rows
 # share them by short products, which suit a few more too.
-_COLUMNS_UP_TO, _BLOCKS_UP_TO = 8, 16
+_COLUMNS_UP_TO, _RUNS_UP_TO = 8, 16
 _MENDED_NUMBERS = 2**18
 
 Sum = Callable[[int, Array, Array], Array]
@@ -95,20 +95,19 @@ def _sum_by_columns(position: int, weights: Array, values: Array) -> Array:
     return totals.reshape(totals.shape[:-1] + values.shape[weights.ndim :])
 
 
-def _in_blocks(total: Sum, most: int, position: int, weights: Array, values: Array) -> Array:
-    """Adds up the totals of blocks of at most `most` models."""
+def _in_runs(total: Sum, length: int, position: int, weights: Array, values: Array) -> Array:
+    """Adds up the totals of runs of `length` models, and of a shorter rest."""
 
-    def of_block(start: int | Array, length: int) -> Array:
-        block = (lax.dynamic_slice_in_dim(x, start, length, position) for x in (weights, values))
-        return total(position, *block)
+    def of_run(start: int | Array, length: int) -> Array:
+        run = (lax.dynamic_slice_in_dim(x, start, length, position) for x in (weights, values))
+        return total(position, *run)
 
     size = weights.shape[position]
-    if size <= most:
+    if size <= length:
         return total(position, weights, values)
-    count = math.ceil(size / most)
-    length, rest = divmod(size, count)
-    tail = of_block(size - rest, rest)
-    return lax.fori_loop(0, count, lambda i, so_far: so_far + of_block(i * length, length), tail)
+    count, rest = divmod(size, length)
+    tail = of_run(size - rest, rest)
+    return lax.fori_loop(0, count, lambda i, so_far: so_far + of_run(i * length, length), tail)
 
 
 def _unmended_sum(position: int, weights: Array, values: Array) -> Array:
@@ -118,10 +117,10 @@ def _unmended_sum(position: int, weights: Array, values: Array) -> Array:
         return _sum_by_columns(position, weights, values)
     if _rounded_terms(position, weights) <= _PRODUCT_UP_TO:
         return _product(position, weights, values)
-    if width > _BLOCKS_UP_TO:
+    if width > _RUNS_UP_TO:
         return _sum(position, weights, values)
-    in_blocks = partial(_in_blocks, _product, _PRODUCT_UP_TO, position)
-    return lax.platform_dependent(weights, values, cpu=in_blocks, default=partial(_sum, position))
+    in_runs = partial(_in_runs, _product, _PRODUCT_UP_TO, position)
+    return lax.platform_dependent(weights, values, cpu=in_runs, default=partial(_sum, position))
 
 
 def _mended_product(position: int, weights: Array, values: Array) -> Array:
@@ -135,10 +134,10 @@ def _mended_product(position: int, weights: Array, values: Array) -> Array:
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _mended_sum(position: int, weights: Array, values: Array) -> Array:
-    # Every call allocates the temporaries of this branch, taken or not. Blocks keep them small.
+    # Every call allocates the temporaries of this branch, taken or not. Runs keep them small.
     fitting = _MENDED_NUMBERS * weights.shape[position] // max(values.size, 1)
-    most = min(max(fitting, 1), _PRODUCT_UP_TO)
-    mended = partial(_in_blocks, _mended_product, most, position, weights, values)
+    length = min(max(fitting, 1), _PRODUCT_UP_TO)
+    mended = partial(_in_runs, _mended_product, length, position, weights, values)
     total = _unmended_sum(position, weights, values)
     return lax.cond(_is_spoilt(total), mended, lambda: total)
 

@@ -95,28 +95,11 @@ class Problem:
         total_mass, *sums = self.sums(lambda models: [models.mass, *terms(models)])
         return [total / total_mass for total in sums]
 
-    def sum_and_mass(self, term: Term) -> list[Array]:
-        """The sum of a term of branch-free arithmetic, and the total mass."""
-
-        def masked() -> list[Array]:
-            return self.sums(lambda models: [term(models), models.mass], Cost.BRANCH_FREE)
-
-        def unmasked() -> list[Array]:
-            return self.sample.plain_sums(
-                lambda block: [term(self.models(block, masks=False)), self.models(block).mass]
-            )
-
-        if self.sample.is_uniform:
-            return [*self.sums(lambda models: [term(models)], Cost.BRANCH_FREE), self.total_mass]
-        if not self._skips_masks:
-            return masked()
-        return lax.cond(_passes.max_over_batch(self.min_log_q == -jnp.inf), masked, unmasked)
-
     def mean(self, term: Term) -> Array:
-        """Their quotient."""
+        """The same for one term of branch-free arithmetic."""
         if self.sample.risks.shape[self.sample.axis] <= _SHORT_ROW:
             return self.means(lambda models: [term(models)])[0]
-        total, total_mass = self.sum_and_mass(term)
+        total, total_mass = self._sum_and_mass(term, Cost.BRANCH_FREE)
         return total / total_mass
 
     def every(self, term: Term, block: Sample | None = None) -> Array:
@@ -129,18 +112,19 @@ class Problem:
         scale = one_or_nan(self.status) / total
         return scale if self.sample.is_uniform else jnp.where(self.status == Status.EMPTY, 0, scale)
 
-    def shared_sum(self, term: Term) -> Array:
-        """The sum of `every` term. `jit` computes once what such sums and the weights share."""
-        return self.sample.plain_sums(lambda block: [self.every(term, block)])[0]
+    def shared_sum_and_mass(self, term: Term, cost: Cost) -> list[Array]:
+        """Where it pays, `jit` computes once what such sums and the weights have in common."""
+        if not self._shares_terms:
+            return self._sum_and_mass(term, cost)
+        return [*self.sample.plain_sums(lambda block: [self.every(term, block)]), self.total_mass]
 
     def shared_mean(self, term: Term) -> Array:
-        """Like `means`, and by `shared_sum` where that pays."""
-        if self.shares_terms:
-            return self.shared_sum(term) / self.total_mass
-        return self.means(lambda models: [term(models)])[0]
+        total, total_mass = self.shared_sum_and_mass(term, Cost.HIGH)
+        return total / total_mass
 
     def sum_masses(self) -> Array:
-        if self.shares_terms or self._skips_masks:
+        # A mask alone has no exponential to share, and a plain sum would copy it.
+        if self.sample.log_q is not None and (self._shares_terms or self._skips_masks):
             return self.sample.plain_sums(lambda block: [self.models(block).mass])[0]
         return self.sums(lambda models: [models.mass], Cost.LOW)[0]
 
@@ -148,8 +132,25 @@ class Problem:
         """The maximum of a short term over the sample."""
         return self.sample.reduce(_passes.MAX, lambda b: [term(self.models(b))], Cost.LOW)[0]
 
+    def _sum_and_mass(self, term: Term, cost: Cost) -> list[Array]:
+        """The sum of a term, and the total mass."""
+
+        def masked() -> list[Array]:
+            return self.sums(lambda models: [term(models), models.mass], cost)
+
+        def unmasked() -> list[Array]:
+            return self.sample.plain_sums(
+                lambda block: [term(self.models(block, masks=False)), self.models(block).mass]
+            )
+
+        if self.sample.is_uniform:
+            return [*self.sums(lambda models: [term(models)], cost), self.total_mass]
+        if cost is not Cost.BRANCH_FREE or not self._skips_masks:
+            return masked()
+        return lax.cond(_passes.max_over_batch(self.min_log_q == -jnp.inf), masked, unmasked)
+
     @property
-    def shares_terms(self) -> bool:
+    def _shares_terms(self) -> bool:
         """Whether to write terms to memory, and not compute them again in each pass."""
         return not self.sample.is_split and self.sample.risks.size <= tuning().shared_up_to
 

@@ -83,6 +83,9 @@ class Tilt(Protocol):
     def curvature(self, at: Linearization) -> Array:
         """The same for p."""
 
+    def flow(self, at: Linearization, values: Array, *, is_tangent: bool) -> Array:
+        """The change in each p if these values are the push: `Curvature.flow`, or a shortcut."""
+
     def anchor_gain(self, at: Linearization, log_ratio: Array) -> Array:
         """`gain` at the lowest risk, moving with the `log_ratio` there."""
 

@@ -15,10 +15,13 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxrer import _inputs, _quantities
+from jaxrer._curvature import flow_among_shares
 from jaxrer._linearization import Linearization
+from jaxrer._passes import Cost
 from jaxrer._problem import Models, Problem
 from jaxrer._solution import Solution, solve
 from jaxrer._status import Status, first_failure
+from jaxrer._tuning import tuning
 
 
 def type1(
@@ -57,10 +60,7 @@ def _find_tilt(problem: Problem) -> "GibbsTilt":
 
     shift = _shift(problem)
     tilted = partial(_tilted, shift=shift)
-    if problem.shares_terms:
-        shifted_sum, total_mass = problem.shared_sum(tilted), problem.total_mass
-    else:
-        shifted_sum, total_mass = problem.sum_and_mass(tilted)
+    shifted_sum, total_mass = problem.shared_sum_and_mass(tilted, Cost.BRANCH_FREE)
     shifted_z = shifted_sum / total_mass
     log_z = shift + jnp.log(shifted_z)
     # At large λ, Z rounds to one and only its shortfall 1 − Z keeps any digits.
@@ -154,6 +154,11 @@ class GibbsTilt:
 
     def curvature(self, at: Linearization) -> Array:
         return at.measure.p * at.gain
+
+    def flow(self, at: Linearization, values: Array, *, is_tangent: bool) -> Array:
+        if at.sample.size >= tuning().pivot_search_from:
+            return at.curvature.flow(values, is_tangent=is_tangent)
+        return flow_among_shares(at.sample, at.measure.p, values * at.gain)
 
     def anchor_gain(self, at: Linearization, log_ratio: Array) -> Array:
         return at.gain

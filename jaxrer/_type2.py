@@ -282,9 +282,7 @@ def _mean_log_distance(problem: Problem, slack: Array) -> Array:
     if sample.log_q is not None or not problem.is_long(tuning().shared_logs_from):
         return one_by_one()
     (total,) = sample.reduce(SUM._replace(merge=sum_of_log1p), terms, Cost.LEAST)
-    # Counted here in blocks, since `total_mass` may come from a copy of the mask.
-    (count,) = [sample.size] if sample.is_uniform else problem.sums(lambda m: [m.mass], Cost.LOW)
-    mean = total / count
+    mean = total / problem.total_mass
     is_in_range = jnp.isfinite(mean)
     return jnp.where(is_in_range, mean, problem.if_needed(~is_in_range, one_by_one))
 
@@ -392,6 +390,9 @@ class ReverseTilt:
         if at.sample.log_q is None:
             return by_q
         return jnp.where(response < 1 / jnp.finfo(q.dtype).eps, by_q, p * at.gain)
+
+    def flow(self, at: Linearization, values: Array, *, is_tangent: bool) -> Array:
+        return at.curvature.flow(values, is_tangent=is_tangent)
 
     def anchor_gain(self, at: Linearization, log_ratio: Array) -> Array:
         growth = jnp.exp(log_ratio - lax.stop_gradient(log_ratio)) / at.scaled_lam
