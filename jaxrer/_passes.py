@@ -31,6 +31,8 @@ _ONE_KERNEL_FROM = 2**12
 _VECTOR = 8
 # Threads must split whole rows: an uneven split of the innermost loop stops its vectorisation.
 _ROW, _ROWS_FROM = 32, 2**13
+# A row this short has small temporaries without blocks.
+_ONE_BLOCK_UP_TO = 2**20
 _ARGMAX_ROWS_FROM = 512
 # Threads share a row of this length, and most counts of them share a multiple of that one evenly.
 _SHARED_FROM, _EVENLY_SHARED = 2**16, 960
@@ -216,7 +218,7 @@ def _in_blocks(
         return _at_once(reduction, terms, axis, arrays)
 
     max_fold, max_length = cost.value
-    num_blocks = math.ceil(size / max_length)
+    num_blocks = 1 if size <= _ONE_BLOCK_UP_TO else math.ceil(size / max_length)
     block_shape = _block_shape(size // num_blocks, max_fold)
     length = math.prod(block_shape)
     covered = num_blocks * length
