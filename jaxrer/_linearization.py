@@ -79,14 +79,14 @@ class Linearization:
         return Curvature(self.sample, self.tilt.curvature(self), has_pivot)
 
     @cached_property
-    def _pivot_uptake(self) -> Array:
+    def pivot_uptake(self) -> Array:
         return self.curvature.pivot_share / self.curvature.at_pivot(self.measure.p, otherwise=1)
 
     @cached_property
     def uptake(self) -> Array:
         """The fall in each `log_ratio` as the normaliser takes back one unit of mass."""
         others = self.gain * self.curvature.compliance
-        return jnp.where(self.curvature.pivot, self._pivot_uptake, others)
+        return jnp.where(self.curvature.pivot, self.pivot_uptake, others)
 
     def centred(self, values: Array, outside: Array | None = None) -> Array:
         """Values less the pivot's, held constant, so that its ties add no rounding."""
@@ -207,10 +207,7 @@ class Linearization:
         return self.pushed(lambda v, is_tangent: self.sum(gradient * v), by_log_q=by_log_q)
 
     def answer(self, values: Array, *, is_tangent: bool) -> Array:
-        """The change in each `log_ratio` if these values are the push."""
-        return self.curvature.deviation(
-            values, self.gain, self._pivot_uptake, is_tangent=is_tangent
-        )
+        return self.tilt.answer(self, values, is_tangent=is_tangent)
 
     @cached_property
     def reweighting(self) -> Array:

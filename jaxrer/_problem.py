@@ -75,7 +75,8 @@ class Problem:
         if self.limit is not None:
             excess = jnp.where((self.limit < 0) & (excess > 0), jnp.inf, excess)
         if block.log_q is None:
-            return Models(excess, block.masked(jnp.ones((), block.dtype), 0.0), block.kept_log_q())
+            mass = jnp.asarray(True if block.where is None else block.where, block.dtype)
+            return Models(excess, mass, block.kept_log_q())
         # Two spellings, since XLA would write to memory what a sum shares with the total mass.
         log_q = block.kept_log_q()
         log_mass = log_q - self.max_log_q if masks else log_q + -self.max_log_q
@@ -123,8 +124,7 @@ class Problem:
         return total / total_mass
 
     def sum_masses(self) -> Array:
-        # A mask alone has no exponential to share, and a plain sum would copy it.
-        if self.sample.log_q is not None and (self._shares_terms or self._skips_masks):
+        if self._shares_terms or self._skips_masks:
             return self.sample.plain_sums(lambda block: [self.models(block).mass])[0]
         return self.sums(lambda models: [models.mass], Cost.LOW)[0]
 
@@ -193,6 +193,9 @@ def pose(sample: Sample, lam: Array, outside_risk: Array | None) -> Problem:
         return jnp.zeros_like(min_risk) + value.astype(sample.dtype)
 
     lam = per_row(lam)
+    if not sample.batch_shape:
+        # XLA would shape the solver's λ unlike the solution's, and so miss the terms they share.
+        lam = lax.optimization_barrier(lam)
     lowest_lam, highest_lam = lam_range(sample.dtype)
     checks = [
         (max_log_q == -jnp.inf, Status.EMPTY),

@@ -208,8 +208,7 @@ def weights(solved: Solved) -> Array:
 
 @with_tangent(lambda at: at.d_log_p)
 def log_weights(solved: Solved) -> Array:
-    log_q = solved.problem.models().log_mass - jnp.log(solved.problem.total_mass)
-    return jnp.where(active_models(solved), log_q + measure(solved).log_ratio, -jnp.inf)
+    return solved.tilt.log_probabilities(solved.problem)
 
 
 @with_tangent(lambda at: -at.tilt.d_log_response(at))

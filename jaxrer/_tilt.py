@@ -58,6 +58,9 @@ class Tilt(Protocol):
     def probabilities(self, problem: Problem) -> Array:
         """p of all models: zero in an empty row, and NaN in a bad one."""
 
+    def log_probabilities(self, problem: Problem) -> Array:
+        """Their logarithms, finite also where they underflow."""
+
     def log_ratio(self, excess: Array) -> Array: ...
 
     def response(self, excess: Array) -> Array: ...
@@ -83,8 +86,11 @@ class Tilt(Protocol):
     def curvature(self, at: Linearization) -> Array:
         """The same for p."""
 
+    def answer(self, at: Linearization, values: Array, *, is_tangent: bool) -> Array:
+        """The change in each `log_ratio` if these values are the push."""
+
     def flow(self, at: Linearization, values: Array, *, is_tangent: bool) -> Array:
-        """The change in each p if these values are the push: `Curvature.flow`, or a shortcut."""
+        """The same for p."""
 
     def anchor_gain(self, at: Linearization, log_ratio: Array) -> Array:
         """`gain` at the lowest risk, moving with the `log_ratio` there."""

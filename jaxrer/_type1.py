@@ -15,13 +15,12 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxrer import _inputs, _quantities
-from jaxrer._curvature import flow_among_shares
+from jaxrer._curvature import deviation_among_shares, flow_among_shares
 from jaxrer._linearization import Linearization
 from jaxrer._passes import Cost
 from jaxrer._problem import Models, Problem
 from jaxrer._solution import Solution, solve
 from jaxrer._status import Status, first_failure
-from jaxrer._tuning import tuning
 
 
 def type1(
@@ -122,6 +121,12 @@ class GibbsTilt:
         scale = problem.reciprocal(self.shifted_sum)
         return problem.every(partial(_tilted, shift=self.shift)) * scale
 
+    def log_probabilities(self, problem: Problem) -> Array:
+        # These need neither the total mass nor the digits that `log_z` spends a pass on.
+        models = problem.models(masks=False)
+        exponents = problem.sample.masked(models.log_mass - self.shift - models.excess, -jnp.inf)
+        return exponents + jnp.log(problem.reciprocal(self.shifted_sum))
+
     def log_ratio(self, excess: Array) -> Array:
         return -self.log_z - excess
 
@@ -155,9 +160,10 @@ class GibbsTilt:
     def curvature(self, at: Linearization) -> Array:
         return at.measure.p * at.gain
 
+    def answer(self, at: Linearization, values: Array, *, is_tangent: bool) -> Array:
+        return deviation_among_shares(at.sample, at.measure.p, values * at.gain)
+
     def flow(self, at: Linearization, values: Array, *, is_tangent: bool) -> Array:
-        if at.sample.size >= tuning().pivot_search_from:
-            return at.curvature.flow(values, is_tangent=is_tangent)
         return flow_among_shares(at.sample, at.measure.p, values * at.gain)
 
     def anchor_gain(self, at: Linearization, log_ratio: Array) -> Array:

@@ -18,7 +18,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxrer import _inputs, _quantities
+from jaxrer import _inputs, _passes, _quantities
 from jaxrer._linearization import Linearization, response_ceiling
 from jaxrer._passes import SUM, Cost
 from jaxrer._problem import Models, Problem
@@ -317,6 +317,14 @@ class ReverseTilt:
         models = problem.models()
         return self.weights(models._replace(mass=models.mass * scale))
 
+    def log_probabilities(self, problem: Problem) -> Array:
+        def term(block: Sample) -> list[Array]:
+            models = problem.models(block, masks=False)
+            return [block.masked(models.log_mass + self.log_ratio(models.excess), -jnp.inf)]
+
+        (unscaled,) = _passes.each(term, problem.sample, problem.sample.axis)
+        return unscaled + jnp.log(problem.reciprocal(problem.total_mass))
+
     def log_ratio(self, excess: Array) -> Array:
         lift = 0 if self.lift is None else jnp.where(excess == 0, self.lift, 0)
         distance = self.gap + excess
@@ -390,6 +398,9 @@ class ReverseTilt:
         if at.sample.log_q is None:
             return by_q
         return jnp.where(response < 1 / jnp.finfo(q.dtype).eps, by_q, p * at.gain)
+
+    def answer(self, at: Linearization, values: Array, *, is_tangent: bool) -> Array:
+        return at.curvature.deviation(values, at.gain, at.pivot_uptake, is_tangent=is_tangent)
 
     def flow(self, at: Linearization, values: Array, *, is_tangent: bool) -> Array:
         return at.curvature.flow(values, is_tangent=is_tangent)
