@@ -38,6 +38,7 @@ _ARGMAX_ROWS_FROM = 512
 _SHARED_FROM, _EVENLY_SHARED = 2**16, 960
 
 Terms = Callable[[Any], Sequence[Array]]
+Way = Callable[[Any], Any]
 
 
 class Cost(enum.Enum):
@@ -102,7 +103,7 @@ def reduce(
     def on_cpu(arrays: Any) -> list[Array]:
         at_once = partial(_at_once, reduction, terms, axis)
         in_blocks = partial(_in_blocks, reduction, terms, cost, axis)
-        return _if_for_one_thread(at_once, in_blocks, arrays, terms(arrays))
+        return _if_small(_one_thread_share(arrays), terms(arrays), at_once, in_blocks, arrays)
 
     # Slicing a sharded axis would gather it.
     if cost is Cost.BRANCH_FREE or num_devices(arrays) > 1:
@@ -121,7 +122,7 @@ def pinned(arrays: Any, state: Array) -> Any:
     def pin(arrays: Any) -> Any:
         return lax.optimization_barrier((arrays, state))[0]
 
-    return _if_for_one_thread(lambda arrays: arrays, pin, arrays, state)
+    return _if_small(_one_thread_share(arrays), state, lambda arrays: arrays, pin, arrays)
 
 
 def each(terms: Terms, arrays: Any, axis: int) -> list[Array]:
@@ -185,25 +186,31 @@ def _max_over_mapped_axis(size: int, is_mapped: Any, values: Array) -> tuple[Arr
     return max_over_batch(values), False
 
 
-def _if_for_one_thread(
-    small: Callable[[Any], Any], otherwise: Callable[[Any], Any], arrays: Any, derived: Any
-) -> Any:
-    """Chooses by the size of `arrays`, unless `vmap` maps the values `derived` from them."""
-    size = sum(x.size * x.itemsize for x in jax.tree.leaves(arrays))
-    if size >= tuning().one_thread_bytes or num_devices(arrays) > 1:
+def _one_thread_share(arrays: Any) -> float:
+    """How much these take of what one thread had best serve alone."""
+    size, limit = (
+        sum(x.size * x.itemsize for x in jax.tree.leaves(arrays)),
+        tuning().one_thread_bytes,
+    )
+    return size / limit if limit and num_devices(arrays) == 1 else math.inf
+
+
+def _if_small(share: float, mapped: Any, small: Way, otherwise: Way, arrays: Any) -> Any:
+    """Takes the `small` way if `share` is below one, times the copies `vmap` makes of `mapped`."""
+    if share >= 1:
         return otherwise(arrays)
-    return lax.cond(_is_mapped(derived), otherwise, small, arrays)
+    return lax.cond(share * _copies(mapped) < 1, small, otherwise, arrays)
 
 
 @jax.custom_batching.custom_vmap
-def _is_mapped(values: Any) -> Array:
-    """Whether `vmap` makes these values larger than they look. XLA sees a constant."""
-    return jnp.array(False)
+def _copies(values: Any) -> Array:
+    """How many times larger `vmap` makes these values than they look. XLA sees a constant."""
+    return jnp.ones(())
 
 
-@_is_mapped.def_vmap
-def _is_mapped_under_vmap(size: int, is_mapped: Any, values: Any) -> tuple[Array, bool]:
-    return jnp.array(True), False
+@_copies.def_vmap
+def _copies_under_vmap(size: int, is_mapped: Any, values: Any) -> tuple[Array, bool]:
+    return size * _copies(values), False
 
 
 def _at_once(reduction: Reduction, terms: Terms, axis: int, arrays: Any) -> list[Array]:
@@ -284,9 +291,12 @@ def _reduce_together(reduction: Reduction, values: list[Array], axis: int) -> li
     if values[0].shape[axis] <= _SHORT:
         reduced = _variadic(reduction, values, values[0].ndim + axis)
         return [jnp.expand_dims(value, axis) for value in reduced]
-    if values[1:] and values[0].size < _ONE_KERNEL_FROM:
-        return list(jnp.unstack(reduction.along(jnp.stack(values), axis=axis, keepdims=True)))
-    return _reduce_each(reduction, values, axis)
+
+    def stacked(values: list[Array]) -> list[Array]:
+        return list(reduction.along(jnp.stack(values), axis=axis, keepdims=True))
+
+    share = values[0].size / _ONE_KERNEL_FROM if values[1:] else math.inf
+    return _if_small(share, values, stacked, partial(_reduce_each, reduction, axis=axis), values)
 
 
 def _reduce_each(reduction: Reduction, values: list[Array], axis: int) -> list[Array]:

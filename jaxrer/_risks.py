@@ -223,7 +223,10 @@ def _block_sizes(
     cost = _MODEL_WEIGHT * per_model + example_block * per_pair
 
     def models_within(budget: int) -> int:
-        return min(model_block or _power_of_two_within(budget // cost), num_models)
+        fitting = (
+            num_models if num_models * cost <= budget else _power_of_two_within(budget // cost)
+        )
+        return min(model_block or fitting, num_models)
 
     return _Blocks(models_within(_FORWARD_FACTOR * budget), models_within(budget), example_block)
 
