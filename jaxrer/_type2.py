@@ -217,7 +217,7 @@ def _find_tilt(problem: Problem) -> "ReverseTilt":
     start, outside_mass = _start(problem), jnp.zeros_like(problem.lam)
     if problem.outside_risk is not None:
         gap, slack = _outside_gap(problem, problem.outside_risk)
-        residual = _evaluate(problem, gap, slack, least_mass).residual
+        residual = _evaluate(problem, gap, slack, least_mass=0).residual
         # If the sample cannot take all the mass even there, the root lies below and is not needed.
         has_left = (gap > 0) & (residual < 0)
         outside_mass = jnp.where(has_left, -residual, 0)

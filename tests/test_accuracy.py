@@ -116,7 +116,17 @@ def test_seeded_problems_with_an_outside_model():
         check(jaxrer.type2, jaxrer.type2(**problem), exact(jaxrer.type2, **problem), **problem)
 
 
-@pytest.mark.parametrize("size", [pytest.param(2**26, marks=pytest.mark.slow), 1_000_003])
+@pytest.mark.parametrize("drop", [1e-36, 1e-28, 1e-20, 1e20, 1e36])
+@pytest.mark.parametrize("log_best", [-200, -64, 0])
+def test_an_outside_model_at_any_distance_from_a_best_model_of_any_mass(drop, log_best):
+    problem = {"risks": [0, 1, 2], "lam": 1, "log_q": [log_best, 0, 0], "outside_risk": -drop}
+    problem = arrays(problem, np.float32)
+    check(jaxrer.type2, jaxrer.type2(**problem), exact(jaxrer.type2, **problem), **problem)
+
+
+@pytest.mark.parametrize(
+    "size", [pytest.param(2**26, marks=pytest.mark.slow), 1_000_003, 9001, 999]
+)
 def test_large_samples_at_every_scale_of_lam(solver, size):
     """Repeated risks have an exact answer, and their rounding errors do not average out."""
     values = np.float32([0.1, 0.3, 0.7, 1.1])
