@@ -61,8 +61,10 @@ def _scalars(solver: Callable[..., jaxrer.Solution], risks: Array) -> Array:
 def _solver_jobs(solver: Callable[..., jaxrer.Solution]) -> dict[str, Job]:
     name = solver.__name__
     objective, weights = getattr(plain, f"{name}_objective"), getattr(plain, f"{name}_weights")
+    objective_job = Job(lambda x: solver(x, LAM).objective, lambda x: objective(x, LAM))
     return {
-        f"{name} objective": Job(lambda x: solver(x, LAM).objective, lambda x: objective(x, LAM)),
+        f"{name} objective": objective_job,
+        f"{name} objective, thousands": objective_job._replace(sizes=(800, 2_500, 25_000)),
         f"{name} weights": Job(lambda x: solver(x, LAM).weights, lambda x: weights(x, LAM)),
         f"{name} risk, KL, ESS": Job(
             partial(_scalars, solver), lambda x: plain.scalars(weights, x, LAM)
@@ -111,6 +113,9 @@ def _jobs() -> dict[str, Job]:
         "type1 objective, by log_q": Job(
             lambda x: jaxrer.type1(lax.stop_gradient(x), LAM, log_q=x * x).objective,
             lambda x: LAM * (logsumexp(x * x) - logsumexp(x * x - lax.stop_gradient(x) / LAM)),
+        ),
+        "type1 log_weights": Job(
+            lambda x: jaxrer.type1(x, LAM).log_weights, lambda x: jax.nn.log_softmax(-x / LAM)
         ),
         "type1 weights, rows of 64": Job(
             lambda x: jaxrer.type1(x, LAM).weights,

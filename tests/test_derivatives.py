@@ -202,6 +202,15 @@ def test_a_best_model_that_holds_nearly_all_the_weight_has_an_accurate_gradient(
         assert_derivative(found, np.asarray(gradient(risks.astype(float))))
 
 
+@pytest.mark.parametrize("mode", [jax.jacfwd, jax.jacrev])
+def test_the_log_weight_of_a_model_with_nearly_all_the_weight_has_an_accurate_gradient(
+    solver, mode
+):
+    risks, lam = np.float32([1.5, 0, 1, 2]), np.float32(0.05 if solver is jaxrer.type1 else 1e-6)
+    wanted = exact_derivatives(solver, risks=risks, lam=lam)[0]["weights"][1, 1:]
+    assert_derivative(mode(lambda risks: solver(risks, lam).log_weights[1])(risks), wanted)
+
+
 def test_the_best_of_very_many_models_has_an_accurate_gradient(solver):
     risks = np.float32(np.random.default_rng(0).chisquare(5, 2**20))
 

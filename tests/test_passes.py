@@ -6,16 +6,16 @@ import numpy as np
 import pytest
 
 import jaxrer
-from jaxrer import _passes
+from jaxrer import _passes, _tuning
 
 
-@pytest.mark.parametrize("size", [1, 15, 16, 21, 100, 1001, 8191, 8193, 2**18 + 1, 777_777])
-@pytest.mark.parametrize("transform", [lambda f: f, jax.vmap], ids=["alone", "mapped"])
-def test_every_element_is_counted_once(size, transform):
+@pytest.mark.parametrize("size", [1, 15, 16, 21, 100, 1001, 8191, 8193, 777_777, 2**20 + 77])
+@pytest.mark.parametrize("one_thread_bytes", [0, 2**17])
+def test_every_element_is_counted_once(size, one_thread_bytes, monkeypatch):
+    monkeypatch.setattr(_tuning, "CPU", _tuning.CPU._replace(one_thread_bytes=one_thread_bytes))
     values = np.float32(np.random.default_rng(size).integers(1, 10, (2, size, 2)))
 
     @jax.jit
-    @transform
     def sums(values):
         return _passes.reduce(_passes.SUM, lambda x: [x, 2 * x], _passes.Cost.LOW, values, -2, None)
 
@@ -24,9 +24,10 @@ def test_every_element_is_counted_once(size, transform):
 
 
 @pytest.mark.slow
-def test_a_row_that_one_thread_serves_has_the_same_solution_under_vmap(solver):
+@pytest.mark.parametrize("copies", [2, 20])
+def test_a_row_that_one_thread_serves_has_the_same_solution_under_vmap(solver, copies):
     rng, size = np.random.default_rng(0), 3000
-    risks, where = np.float32(rng.chisquare(5, (2, size))), rng.random(size) < 0.9
+    risks, where = np.float32(rng.chisquare(5, (copies, size))), rng.random(size) < 0.9
 
     def scalars(risks):
         solution = solver(risks, 3.0, where=where)
@@ -47,6 +48,13 @@ def test_argmax_finds_the_first_of_the_largest(size):
     values[-1, 0], values[:, 1] = 0, -np.inf
     found = jax.jit(lambda values: _passes.argmax(values, -2))(values)
     np.testing.assert_array_equal(found, values.argmax(0, keepdims=True))
+
+
+def test_a_solve_that_vmap_makes_large_writes_out_no_copy_of_its_risks():
+    risks = jax.ShapeDtypeStruct((64, 64, 1024), jnp.float32)
+    normalizers = jax.vmap(jax.vmap(lambda risks: jaxrer.type2(risks, 1.0).normalizer))
+    compiled = jax.jit(normalizers).lower(risks).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 4 * risks.size
 
 
 def test_a_branch_stays_a_branch_under_vmap():
