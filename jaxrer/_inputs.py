@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxrer._devices import sharded_like
+from jaxrer._fusion import written
 from jaxrer._problem import lam_range
 from jaxrer._sample import Sample
 
@@ -145,7 +146,7 @@ def along_axis(values: Array, ndim: int, axis: int) -> Array:
 
 def _on_device(value: Any) -> Array:
     if isinstance(value, Array):
-        return value
+        return written(value)
     # Without x64, JAX would wrap a large int64 around.
     return jnp.asarray(value.astype(np.float32) if value.dtype.kind in "iu" else value)
 

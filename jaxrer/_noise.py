@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrer._devices import num_devices
+from jaxrer._fusion import written
 from jaxrer._threefry import unrolled
 
 # The CPU vectorises along the last axis, unless that is short enough to unroll.
@@ -35,9 +36,7 @@ def _as_one_row(noise: Array) -> Array:
 @_as_one_row.def_vmap
 def _as_one_row_under_vmap(size: int, is_mapped: Any, noise: Array) -> tuple[Array, bool]:
     def written_flat(noise: Array) -> Array:
-        # JAX 0.10 fuses across a barrier, but not across a branch that the barrier hides.
-        always = lax.optimization_barrier(True)
-        return lax.cond(always, lambda row: row, jnp.negative, noise.ravel()).reshape(noise.shape)
+        return written(noise.ravel()).reshape(noise.shape)
 
     if num_devices(noise) > 1:
         return noise, True

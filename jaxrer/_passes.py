@@ -188,10 +188,8 @@ def _max_over_mapped_axis(size: int, is_mapped: Any, values: Array) -> tuple[Arr
 
 def _one_thread_share(arrays: Any) -> float:
     """How much these take of what one thread had best serve alone."""
-    size, limit = (
-        sum(x.size * x.itemsize for x in jax.tree.leaves(arrays)),
-        tuning().one_thread_bytes,
-    )
+    size = sum(x.size * x.itemsize for x in jax.tree.leaves(arrays))
+    limit = tuning().one_thread_bytes
     return size / limit if limit and num_devices(arrays) == 1 else math.inf
 
 

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 
 from jaxrer import _inputs, _posterior, _quantities
 from jaxrer._expectation import weighted_sum, with_rank_of
+from jaxrer._fusion import written
 from jaxrer._problem import Problem, pose
 from jaxrer._quantities import Quantity, anchor_log_ratio, anchor_risk
 from jaxrer._sample import Sample
@@ -147,7 +148,7 @@ class Solution:
             >>> print(solution.density_ratio(jnp.array([-2.0, 0.0, 1.0])))
             [   nan 1.5352 0.8685]
         """
-        return _density_ratio(self, _inputs.real_array("risks", risks), as_log=False)
+        return _density_ratio(self, written(_inputs.real_array("risks", risks)), as_log=False)
 
     def log_density_ratio(self, risks: ArrayLike) -> Array:
         """The logarithm of `density_ratio`, finite also where that overflows.
@@ -156,7 +157,7 @@ class Solution:
             >>> print(jaxrer.type1(jnp.zeros(2), 1.0).log_density_ratio(-1000.0))
             1000.0
         """
-        return _density_ratio(self, _inputs.real_array("risks", risks), as_log=True)
+        return _density_ratio(self, written(_inputs.real_array("risks", risks)), as_log=True)
 
     def expect(self, values: Any, *, outside_value: Any = None) -> Any:
         """E_P[values], for an array or for each leaf of a pytree, such as a set of models.

@@ -19,6 +19,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxrer import _inputs, _passes, _quantities
+from jaxrer._fusion import written
 from jaxrer._linearization import Linearization, response_ceiling
 from jaxrer._passes import SUM, Cost
 from jaxrer._problem import Models, Problem
@@ -57,10 +58,9 @@ def type2(
         [0.25  0.125] 0.625
     """
     sample = _inputs.as_sample(risks, log_q, where, favor, axis, axis_name)
-    outside = (
-        None if outside_risk is None else _inputs.per_row("outside_risk", outside_risk, sample)
-    )
-    return solve(_find_tilt, sample, _inputs.as_lam(lam, sample), outside)
+    if outside_risk is not None:
+        outside_risk = written(_inputs.per_row("outside_risk", outside_risk, sample))
+    return solve(_find_tilt, sample, _inputs.as_lam(lam, sample), outside_risk)
 
 
 def log_risk(
