@@ -84,20 +84,11 @@ class Curvature:
         return jnp.where(self.pivot, pivot, inflow - self.shares * (own + rest))
 
 
-# If the w sum to one, a pivot shows by its size and needs no search.
-_DOMINANT = 5 / 9
-
-
-def flow_among_shares(sample: Sample, shares: Array, values: Array) -> Array:
-    """w·(v − v̄) if the w sum to one."""
-    others = jnp.where(shares > _DOMINANT, 0, shares * (values - sample.sum(shares * values)))
-    return jnp.where(shares > _DOMINANT, -sample.sum(others), others)
-
-
 def deviation_among_shares(sample: Sample, shares: Array, values: Array) -> Array:
-    """v − v̄ if the w sum to one."""
-    own = sample.sum(jnp.where(shares > _DOMINANT, values, 0))
-    values = jnp.where(shares > _DOMINANT, 0, values - own)
+    """v − v̄ if the w sum to one. A pivot then shows by its size, and needs no search."""
+    # One for a share above 5/9, and else zero. A comparison would stop XLA from fusing the sums.
+    dominates = jnp.round(0.9 * shares)
+    values = (1 - dominates) * (values - sample.sum(dominates * values))
     return values - sample.sum(shares * values)
 
 

@@ -15,12 +15,13 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxrer import _inputs, _quantities
-from jaxrer._curvature import deviation_among_shares, flow_among_shares
+from jaxrer._curvature import deviation_among_shares
 from jaxrer._linearization import Linearization
 from jaxrer._passes import Cost
 from jaxrer._problem import Models, Problem
 from jaxrer._solution import Solution, solve
 from jaxrer._status import Status, first_failure
+from jaxrer._tuning import tuning
 
 
 def type1(
@@ -161,10 +162,12 @@ class GibbsTilt:
         return at.measure.p * at.gain
 
     def answer(self, at: Linearization, values: Array, *, is_tangent: bool) -> Array:
+        if at.sample.size > tuning().pivot_search_above:
+            return at.curvature.deviation(values, at.gain, at.pivot_uptake, is_tangent=is_tangent)
         return deviation_among_shares(at.sample, at.measure.p, values * at.gain)
 
     def flow(self, at: Linearization, values: Array, *, is_tangent: bool) -> Array:
-        return flow_among_shares(at.sample, at.measure.p, values * at.gain)
+        return at.measure.p * deviation_among_shares(at.sample, at.measure.p, values * at.gain)
 
     def anchor_gain(self, at: Linearization, log_ratio: Array) -> Array:
         return at.gain

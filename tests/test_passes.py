@@ -76,9 +76,16 @@ def test_the_objective_of_a_large_sample_needs_no_large_temporary(solver, option
     assert compiled.memory_analysis().temp_size_in_bytes < (1e6 if solver is jaxrer.type2 else 4e6)
 
 
-def test_a_gradient_through_the_weights_holds_few_copies_of_the_sample(solver):
-    risks = jax.ShapeDtypeStruct((3_000_000,), jnp.float32)
+@pytest.mark.parametrize(
+    ("solver", "shape", "copies"),
+    [
+        (jaxrer.type1, (3_000_000,), 2.5),
+        (jaxrer.type1, (50_000, 64), 2.5),
+        (jaxrer.type2, (3_000_000,), 3.5),
+    ],
+)
+def test_a_gradient_through_the_weights_holds_few_copies_of_the_sample(solver, shape, copies):
+    risks = jax.ShapeDtypeStruct(shape, jnp.float32)
     gradient = jax.jit(jax.grad(lambda risks: jnp.sum(solver(risks, 1.0).weights ** 2)))
-    assert (
-        gradient.lower(risks).compile().memory_analysis().temp_size_in_bytes < 3.5 * 4 * risks.size
-    )
+    compiled = gradient.lower(risks).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < copies * 4 * risks.size
