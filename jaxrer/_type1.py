@@ -150,8 +150,11 @@ class GibbsTilt:
         return -offset / lam
 
     def expected_risk(self, problem: Problem) -> Array:
-        excess = problem.shared_mean(lambda models: self.weights(models) * models.finite_excess)
-        return problem.min_risk + problem.lam * excess
+        def term(models: Models) -> Array:
+            # Masking the product, and not the excess, leaves XLA one array fewer to write.
+            return jnp.where(models.excess == jnp.inf, 0, self.weights(models) * models.excess)
+
+        return problem.min_risk + problem.lam * problem.shared_mean(term)
 
     # Derivatives.
 
