@@ -208,6 +208,8 @@ def pose(sample: Sample, lam: Array, outside_risk: Array | None) -> Problem:
         outside_risk = sample.signed(per_row(outside_risk))
         checks.append((~(outside_risk > -jnp.inf), Status.BAD_OUTSIDE_RISK))
 
+    # A minimum can drop NaN. Without inf − inf, the solver's sums show if there was one.
+    min_risk = jnp.minimum(min_risk, jnp.finfo(sample.dtype).max)
     size = jnp.full_like(min_risk, sample.size)
     status = first_failure(*checks)
     problem = Problem(sample, lam, outside_risk, min_risk, max_log_q, min_log_q, size, status)

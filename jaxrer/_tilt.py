@@ -6,10 +6,11 @@ import dataclasses
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from jaxrer._problem import Models, Problem
-from jaxrer._status import Status, first_failure
+from jaxrer._status import Status
 
 if TYPE_CHECKING:
     from jaxrer._linearization import Linearization
@@ -120,7 +121,8 @@ class Solved:
     def status(self, *, of_objective: bool = False) -> Array:
         posed = self.problem.status
         solving = self.tilt.objective_status if of_objective else self.tilt.status
-        return first_failure((posed != Status.OK, posed), (solving != Status.OK, solving))
+        hid_nan = (posed == Status.ALL_INFINITE) & (solving == Status.BAD_RISK)
+        return jnp.where((posed == Status.OK) | hid_nan, solving, posed)
 
     @property
     def is_empty(self) -> Array:

@@ -79,7 +79,8 @@ def _shift(problem: Problem) -> Array:
     if problem.sample.log_q is None:
         return jnp.zeros_like(problem.lam)
     is_needed = problem.min_log_q - problem.max_log_q < math.log(jnp.finfo(problem.lam.dtype).eps)
-    return jnp.where(is_needed, problem.if_needed(is_needed, largest_exponent), 0)
+    shift = problem.if_needed(is_needed, largest_exponent)
+    return jnp.where(is_needed & (shift > -jnp.inf), shift, 0)
 
 
 def _tilted(models: Models, shift: Array) -> Array:

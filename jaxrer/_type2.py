@@ -189,7 +189,8 @@ def _iterate(problem: Problem, start: _Iterate, least_mass: float, *, rough: boo
 
 def _start(problem: Problem) -> _Iterate:
     zeros = jnp.zeros_like(problem.lam)
-    error = jnp.where(problem.status == Status.OK, jnp.inf, zeros)
+    needs_a_pass = (problem.status == Status.OK) | (problem.status == Status.ALL_INFINITE)
+    error = jnp.where(needs_a_pass, jnp.inf, zeros)
     cold = _Iterate(zeros + 1, zeros, error, zeros, zeros)
     sample = problem.sample
     if sample.risks.shape[sample.axis] < tuning().warm_start_from:

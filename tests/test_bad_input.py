@@ -188,6 +188,18 @@ def test_one_nan_among_a_million_is_reported(solver, name):
         assert np.isnan(solution.objective)
 
 
+@pytest.mark.parametrize("option", [None, "where", "log_q"])
+@pytest.mark.parametrize("size", [3000, pytest.param(70_000, marks=pytest.mark.slow)])
+def test_nan_is_named_also_when_no_risk_is_finite(solver, size, option):
+    risks = np.full((3, size), INF, np.float32)
+    risks[0], risks[1, -1] = NAN, NAN
+    options = {"where": np.arange(size) > 0, "log_q": np.linspace(-50, 0, size)}
+    solution = solver(risks, 1.0, **{name: options[name] for name in options if name == option})
+    assert solution.status.tolist() == [Status.BAD_RISK] * 2 + [Status.ALL_INFINITE]
+    assert np.isnan(solution.weights).all()
+    assert solution.steps.max() <= 1
+
+
 def test_a_bad_outside_risk_fails_its_row_and_an_infinite_one_is_no_model():
     solution = jaxrer.type2(np.tile(RISKS, (3, 1)), 0.5, outside_risk=np.array([NAN, -INF, INF]))
     assert solution.status.tolist() == [Status.BAD_OUTSIDE_RISK] * 2 + [Status.OK]
