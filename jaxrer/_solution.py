@@ -148,7 +148,7 @@ class Solution:
             >>> print(solution.density_ratio(jnp.array([-2.0, 0.0, 1.0])))
             [   nan 1.5352 0.8685]
         """
-        return _density_ratio(self, written(_inputs.real_array("risks", risks)), as_log=False)
+        return _density_ratio(self, _inputs.real_array("risks", risks), as_log=False)
 
     def log_density_ratio(self, risks: ArrayLike) -> Array:
         """The logarithm of `density_ratio`, finite also where that overflows.
@@ -157,7 +157,7 @@ class Solution:
             >>> print(jaxrer.type1(jnp.zeros(2), 1.0).log_density_ratio(-1000.0))
             1000.0
         """
-        return _density_ratio(self, written(_inputs.real_array("risks", risks)), as_log=True)
+        return _density_ratio(self, _inputs.real_array("risks", risks), as_log=True)
 
     def expect(self, values: Any, *, outside_value: Any = None) -> Any:
         """E_P[values], for an array or for each leaf of a pytree, such as a set of models.
@@ -269,7 +269,7 @@ _status = jax.jit(lambda rows: rows.status())
 
 @partial(jax.jit, static_argnames="as_log")
 def _density_ratio(solution: Solution, risks: Array, *, as_log: bool) -> Array:
-    sample, tilt = solution._sample, solution._rows.tilt
+    sample, tilt, risks = solution._sample, solution._rows.tilt, written(risks)
     batch, ndim = sample.batch_shape, sample.risks.ndim
     rows = [solution.lam, *map(solution._read, (anchor_risk, anchor_log_ratio))]
     is_empty = solution._rows.is_empty

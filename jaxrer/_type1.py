@@ -80,6 +80,7 @@ def _shift(problem: Problem) -> Array:
         return jnp.zeros_like(problem.lam)
     is_needed = problem.min_log_q - problem.max_log_q < math.log(jnp.finfo(problem.lam.dtype).eps)
     shift = problem.if_needed(is_needed, largest_exponent)
+    # It is −inf if every risk is infinite, and would then pass for a NaN risk in the sum.
     return jnp.where(is_needed & (shift > -jnp.inf), shift, 0)
 
 

@@ -189,6 +189,7 @@ def _iterate(problem: Problem, start: _Iterate, least_mass: float, *, rough: boo
 
 def _start(problem: Problem) -> _Iterate:
     zeros = jnp.zeros_like(problem.lam)
+    # Only a pass shows whether a row that seems all infinite holds a NaN.
     needs_a_pass = (problem.status == Status.OK) | (problem.status == Status.ALL_INFINITE)
     error = jnp.where(needs_a_pass, jnp.inf, zeros)
     cold = _Iterate(zeros + 1, zeros, error, zeros, zeros)
