@@ -192,10 +192,11 @@ def pose(sample: Sample, lam: Array, outside_risk: Array | None) -> Problem:
         value = jnp.expand_dims(value, sample.axis) if value.ndim else value
         return jnp.zeros_like(min_risk) + value.astype(sample.dtype)
 
-    lam = per_row(lam)
-    if not sample.batch_shape:
-        # XLA would shape the solver's λ unlike the solution's, and so miss the terms they share.
-        lam = lax.optimization_barrier(lam)
+    is_shared, lam = lam.size < min_risk.size, per_row(lam)
+    if not is_shared:
+        # XLA would shape the solver's λ unlike the solution's, or hoist L − min L out of a loop
+        # over λ once for each, and so miss the terms that they share.
+        lam, min_risk = lax.optimization_barrier((lam, min_risk))
     lowest_lam, highest_lam = lam_range(sample.dtype)
     checks = [
         (max_log_q == -jnp.inf, Status.EMPTY),

@@ -84,8 +84,13 @@ def _shift(problem: Problem) -> Array:
     return jnp.where(is_needed & (shift > -jnp.inf), shift, 0)
 
 
+def _exponent(models: Models, shift: Array) -> Array:
+    # With equal masses the first part is zero. XLA drops it from a sum, but not from a difference.
+    return models.log_mass - shift + -models.excess
+
+
 def _tilted(models: Models, shift: Array) -> Array:
-    return jnp.exp(models.log_mass - shift - models.excess)
+    return jnp.exp(_exponent(models, shift))
 
 
 @jax.tree_util.register_dataclass
@@ -126,8 +131,8 @@ class GibbsTilt:
 
     def log_probabilities(self, problem: Problem) -> Array:
         # These need neither the total mass nor the digits that `log_z` spends a pass on.
-        models = problem.models(masks=False)
-        exponents = problem.sample.masked(models.log_mass - self.shift - models.excess, -jnp.inf)
+        exponents = _exponent(problem.models(masks=False), self.shift)
+        exponents = problem.sample.masked(exponents, -jnp.inf)
         return exponents + jnp.log(problem.reciprocal(self.shifted_sum))
 
     def log_ratio(self, excess: Array) -> Array:
