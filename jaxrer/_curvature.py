@@ -67,7 +67,8 @@ class Curvature:
         if is_tangent:
             own = sample.sum(jnp.where(self.pivot, values, 0))
         else:
-            own = _known_zero(self.at_pivot(values))
+            # Reading one element would stop a CPU kernel's vectorisation.
+            own = _known(jnp.zeros_like(self.pivot_share), self.at_pivot(values))
         pull = sample.sum(self._others * values)
         mean = self.pivot_share * own + self.compliance * pull
         pivot = pivot_uptake * (self._of_others * own - pull)
@@ -92,10 +93,21 @@ def deviation_among_shares(sample: Sample, shares: Array, values: Array) -> Arra
     return values - sample.sum(shares * values)
 
 
+def centred_deviation(sample: Sample, shares: Array, values: Array) -> Array:
+    """The same if such a pivot's v is 0, so that only a derivative needs to tell it apart."""
+    dominates = shares > 5 / 9
+    own = sample.sum(jnp.where(dominates, values, 0))
+    values = _known(values, jnp.where(dominates, 0, values - own))
+    # Neither branch changes a finite result. They keep the arithmetic around the sum out of XLA's
+    # library for sums, which is slow at it.
+    mean = sample.sum(jnp.where(shares == 0, 0, shares * values))
+    return values - jnp.where(jnp.isinf(mean), jnp.nan, mean)
+
+
 @jax.custom_jvp
-def _known_zero(value: Array) -> Array:
-    """Keeps only the derivative. Reading one element would stop a CPU kernel's vectorisation."""
-    return jnp.zeros_like(value)
+def _known(value: Array, expression: Array) -> Array:
+    """An expression whose value is known, so that only its derivative is computed."""
+    return value
 
 
-_known_zero.defjvps(lambda tangent, *_: tangent)
+_known.defjvps(None, lambda tangent, *_: tangent)

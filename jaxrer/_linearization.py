@@ -7,6 +7,7 @@ over P is a gradient times the inputs' tangents, and reverse mode needs no furth
 Every rule is written in terms of `measure`, which it differentiates, so it holds to any order.
 """
 
+import dataclasses
 from collections.abc import Callable
 from functools import cached_property, partial, reduce, wraps
 from typing import Any, TypeVar
@@ -88,22 +89,27 @@ class Linearization:
         others = self.gain * self.curvature.compliance
         return jnp.where(self.curvature.pivot, self.pivot_uptake, others)
 
-    def centred(self, values: Array, outside: Array | None = None) -> Array:
-        """Values less the pivot's, held constant, so that its ties add no rounding."""
-        return jnp.where(self.active, values - self._origin(values, outside), 0)
+    def centred(self, read: Callable[[Solved], Array], outside: Array | None = None) -> Array:
+        """A value of each model less the pivot's, held constant, so that ties add no rounding."""
+        return jnp.where(self.active, read(self.solved) - self._origin(read, outside), 0)
 
-    def _origin(self, values: Array, outside: Array | None) -> Array:
-        origin = lax.stop_gradient(self.curvature.at_pivot(values))
+    def _origin(self, read: Callable[[Solved], Array], outside: Array | None) -> Array:
+        fixed = lax.stop_gradient(self.solved)
+        if self.sample.log_q is None and not self.tilt.reverse:
+            # Only a best model can dominate then, and Type-I needs no search for the rest.
+            risks = self.sample.signed(fixed.problem.min_risk)
+            best = dataclasses.replace(self.sample, risks=risks, where=None)
+            return read(fixed.replace(sample=best))
+        origin = self.curvature.at_pivot(read(fixed))
         return origin if outside is None else jnp.where(self.has_left, outside, origin)
 
     @cached_property
     def scaled_risks(self) -> Array:
-        risks = self.sample.signed(self.sample.risks)
-        return self._scaled(self.centred(risks, self.problem.outside_risk))
+        return self._scaled(self.centred(_risks, self.problem.outside_risk))
 
     def above_mean_risk(self, risk: Array) -> Array:
         """A risk less the sample's mean by curvature, in the unit λ."""
-        origin = self._origin(self.sample.signed(self.sample.risks), self.problem.outside_risk)
+        origin = self._origin(_risks, self.problem.outside_risk)
         return self._scaled(risk - origin) - self.sum(self.curvature.shares * self.scaled_risks)
 
     # The direction.
@@ -233,7 +239,7 @@ class Linearization:
 
     def flow_by_push(self, centred: Array) -> Array:
         """Σ values·dp, as far as the push causes it."""
-        return self.along_push(self.curvature.flow(centred))
+        return self.along_push(self.tilt.flow(self, centred, is_tangent=False))
 
     def flow_by_log_q(self, centred: Array) -> Array:
         """The rest of Σ values·dp."""
@@ -246,7 +252,7 @@ class Linearization:
     def flow(self, centred: Array) -> Array:
         """Σ values·dp, the outside model included."""
         if self.log_q_pushes:
-            return self.along_push(self.curvature.flow(centred), by_log_q=True)
+            return self.along_push(self.tilt.flow(self, centred, is_tangent=False), by_log_q=True)
         return self.flow_by_push(centred) + self.flow_by_log_q(centred)
 
     @cached_property
@@ -259,6 +265,10 @@ class Linearization:
         if not self.moves_risks:
             return self.d_outside_risk
         return self.sum(self.curvature.shares * self.d_risks) + self.d_outside_risk
+
+
+def _risks(solved: Solved) -> Array:
+    return solved.problem.sample.signed(solved.problem.sample.risks)
 
 
 def moves(tangent: Any) -> bool:

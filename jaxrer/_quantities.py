@@ -104,7 +104,7 @@ def _by_log_q_term_by_term(at: Linearization, terms: Array, slopes: Array) -> Ar
 
 def _d_kl_pq(at: Linearization) -> Array:
     q, p, log_ratio, _ = at.measure
-    value, centred = kl_pq(at.solved), at.centred(log_ratio)
+    value, centred = kl_pq(at.solved), at.centred(lambda solved: measure(solved).log_ratio)
     tangent = at.flow_by_push(centred)
     if at.moves_log_q:
         terms = jnp.where(at.active, _pq_terms(q, p, log_ratio), q)
@@ -147,7 +147,7 @@ def divergence(solved: Solved) -> Array:
 
 
 def _d_ess(at: Linearization) -> Array:
-    d_squares = 2 * at.flow(at.centred(at.measure.p, outside_mass(at.solved)))
+    d_squares = 2 * at.flow(at.centred(weights, outside_mass(at.solved)))
     return -(ess(at.solved) ** 2) * d_squares
 
 
