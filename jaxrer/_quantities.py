@@ -153,9 +153,7 @@ def _d_ess(at: Linearization) -> Array:
 
 @with_tangent(_d_ess)
 def ess(solved: Solved) -> Array:
-    squares = solved.problem.shared_mean(lambda models: solved.tilt.weights(models) ** 2)
-    inside = squares / solved.problem.total_mass
-    return _or_one_if_empty(solved, 1 / (inside + solved.tilt.outside_mass**2))
+    return _or_one_if_empty(solved, 1 / solved.tilt.sum_of_squares(solved.problem))
 
 
 def _d_min_risk(at: Linearization) -> Array:

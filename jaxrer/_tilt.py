@@ -81,6 +81,9 @@ class Tilt(Protocol):
 
     def expected_risk(self, problem: Problem) -> Array: ...
 
+    def sum_of_squares(self, problem: Problem) -> Array:
+        """Σp², the outside atom included."""
+
     def gain(self, at: Linearization) -> Array:
         """How `log_ratio` answers a push, before the normaliser restores the total."""
 

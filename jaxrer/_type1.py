@@ -159,9 +159,18 @@ class GibbsTilt:
     def expected_risk(self, problem: Problem) -> Array:
         def term(models: Models) -> Array:
             # Masking the product, and not the excess, leaves XLA one array fewer to write.
-            return jnp.where(models.excess == jnp.inf, 0, self.weights(models) * models.excess)
+            product = _tilted(models, self.shift) * models.excess
+            return jnp.where(models.excess == jnp.inf, 0, product)
 
-        return problem.min_risk + problem.lam * problem.shared_mean(term)
+        # Dividing by the tilted sum here and below saves the pass for the total mass.
+        total, _ = problem.shared_sum_and_mass(term, Cost.HIGH)
+        return problem.min_risk + problem.lam * (total / self.shifted_sum)
+
+    def sum_of_squares(self, problem: Problem) -> Array:
+        def term(models: Models) -> Array:
+            return (_tilted(models, self.shift) / self.shifted_sum) ** 2
+
+        return problem.shared_sum_and_mass(term, Cost.HIGH)[0]
 
     # Derivatives.
 

@@ -377,6 +377,10 @@ class ReverseTilt:
         by_lemma_6 = (problem.lam + problem.outside_risk) - problem.lam * infinite_mass
         return jnp.where(self.outside_mass > 0, by_lemma_6, inside)
 
+    def sum_of_squares(self, problem: Problem) -> Array:
+        squares = problem.shared_mean(lambda models: self.weights(models) ** 2)
+        return squares / problem.total_mass + self.outside_mass**2
+
     # The derivative rule. With the response r = 1/(K̄ + L), the implicit function theorem gives
     #
     #     dK̄ = (dλ/λ² + Σ r dq − Σ q r² dL) / Σ q r².
