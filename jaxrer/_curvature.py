@@ -85,23 +85,22 @@ class Curvature:
         return jnp.where(self.pivot, pivot, inflow - self.shares * (own + rest))
 
 
-def deviation_among_shares(sample: Sample, shares: Array, values: Array) -> Array:
-    """v − v̄ if the w sum to one. A pivot then shows by its size, and needs no search."""
-    # One for a share above 5/9, and else zero. A comparison would stop XLA from fusing the sums.
-    dominates = jnp.round(0.9 * shares)
-    values = (1 - dominates) * (values - sample.sum(dominates * values))
-    return values - sample.sum(shares * values)
+def deviation_among_shares(
+    sample: Sample, shares: Array, values: Array, *, is_tangent: bool
+) -> Array:
+    """v − v̄ if the w sum to one. A pivot then shows by its size, and needs no search.
 
+    Unless v is a tangent, the pivot's must be 0.
+    """
 
-def centred_deviation(sample: Sample, shares: Array, values: Array) -> Array:
-    """The same if such a pivot's v is 0, so that only a derivative needs to tell it apart."""
+    def total(terms: Array) -> Array:
+        # Without a branch, the CPU's library for sums would take on what follows, and be slow.
+        return jnp.where(lax.optimization_barrier(True), sample.sum(terms), 0)
+
     dominates = shares > 5 / 9
-    own = sample.sum(jnp.where(dominates, values, 0))
-    values = _known(values, jnp.where(dominates, 0, values - own))
-    # Neither branch changes a finite result. They keep the arithmetic around the sum out of XLA's
-    # library for sums, which is slow at it.
-    mean = sample.sum(jnp.where(shares == 0, 0, shares * values))
-    return values - jnp.where(jnp.isinf(mean), jnp.nan, mean)
+    relative = jnp.where(dominates, 0, values - total(jnp.where(dominates, values, 0)))
+    values = relative if is_tangent else _known(values, relative)
+    return values - total(shares * values)
 
 
 @jax.custom_jvp

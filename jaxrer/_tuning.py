@@ -20,7 +20,6 @@ class Tuning(NamedTuple):
         shared_up_to: Up to this many risks, keeping terms in memory beats computing them again.
         shared_logs_from: From this many risks on, Type-II takes the logarithm of products.
         long_row: Shorter rows gain neither from that nor from skipping a mask.
-        pivot_search_above: With more models, Type-I's log weights search for their pivot.
         warm_start_from: On fewer risks in a row, solving a subsample first does not pay.
         warm_start_size: The size of that subsample. A larger one more often saves a pass.
         bin_copies: Neighbours go to different copies of a histogram, so as not to wait on one sum.
@@ -37,7 +36,6 @@ class Tuning(NamedTuple):
     shared_up_to: int
     shared_logs_from: float
     long_row: int
-    pivot_search_above: float
     warm_start_from: int
     warm_start_size: int
     bin_copies: int
@@ -55,7 +53,6 @@ CPU = Tuning(
     shared_up_to=2**22,
     shared_logs_from=2**15,
     long_row=2**7,
-    pivot_search_above=2**9,
     warm_start_from=2**16,
     warm_start_size=2**12,
     bin_copies=4,
@@ -72,7 +69,6 @@ ACCELERATOR = Tuning(
     shared_up_to=0,
     shared_logs_from=math.inf,
     long_row=2**7,
-    pivot_search_above=math.inf,
     warm_start_from=2**26,
     warm_start_size=2**18,
     bin_copies=64,

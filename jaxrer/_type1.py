@@ -15,13 +15,12 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxrer import _inputs, _quantities
-from jaxrer._curvature import centred_deviation, deviation_among_shares
+from jaxrer._curvature import deviation_among_shares
 from jaxrer._linearization import Linearization
 from jaxrer._passes import Cost
 from jaxrer._problem import Models, Problem
 from jaxrer._solution import Solution, solve
 from jaxrer._status import Status, first_failure
-from jaxrer._tuning import tuning
 
 
 def type1(
@@ -181,12 +180,11 @@ class GibbsTilt:
         return at.measure.p * at.gain
 
     def answer(self, at: Linearization, values: Array, *, is_tangent: bool) -> Array:
-        if is_tangent and at.sample.size > tuning().pivot_search_above:
-            return at.curvature.deviation(values, at.gain, at.pivot_uptake, is_tangent=True)
-        return _deviation(at, values, is_tangent=is_tangent)
+        shares, push = at.measure.p, values * at.gain
+        return deviation_among_shares(at.sample, shares, push, is_tangent=is_tangent)
 
     def flow(self, at: Linearization, values: Array, *, is_tangent: bool) -> Array:
-        return at.measure.p * _deviation(at, values, is_tangent=is_tangent)
+        return at.measure.p * self.answer(at, values, is_tangent=is_tangent)
 
     def anchor_gain(self, at: Linearization, log_ratio: Array) -> Array:
         return at.gain
@@ -203,8 +201,3 @@ class GibbsTilt:
 
     def d_regularizer_at_fixed_p(self, at: Linearization) -> Array:
         return -at.reweighting
-
-
-def _deviation(at: Linearization, values: Array, *, is_tangent: bool) -> Array:
-    deviation = deviation_among_shares if is_tangent else centred_deviation
-    return deviation(at.sample, at.measure.p, values * at.gain)

@@ -6,7 +6,7 @@ import pytest
 
 import jaxrer
 from jaxrer import _tuning
-from tests import test_accuracy, test_derivatives, test_path
+from tests import test_accuracy, test_path
 
 pytestmark = pytest.mark.slow
 
@@ -33,11 +33,6 @@ def test_hard_problems_with_the_branches_of_a_large_sample(use, solver, weighted
 def test_type1_with_log_q_on_a_sample_beyond_the_cache(use, last):
     use(_tuning.CPU._replace(shared_up_to=0))
     test_accuracy.test_a_large_weighted_sample_with_and_without_removed_models(jaxrer.type1, last)
-
-
-def test_type1_log_weights_with_the_pivot_of_a_long_row(use):
-    use(_tuning.CPU._replace(pivot_search_above=0))
-    test_derivatives.test_derived_outputs_have_the_derivatives_of_their_definitions(jaxrer.type1)
 
 
 @pytest.mark.parametrize("weighted", [False, True])
