@@ -80,7 +80,8 @@ class Problem:
         # Two spellings, since XLA would write to memory what a sum shares with the total mass.
         log_q = block.kept_log_q()
         log_mass = log_q - self.max_log_q if masks else log_q + -self.max_log_q
-        return Models(excess, jnp.exp(log_mass), log_mass)
+        # A heavy model's excess must round alike in all kernels. `abs` stops a fused multiply-add.
+        return Models(jnp.abs(excess), jnp.exp(log_mass), log_mass)
 
     def pinned_to(self, state: Array) -> "Problem":
         """The problem for passes in the loop that carries `state`. See `_passes.pinned`."""

@@ -104,7 +104,7 @@ def _by_log_q_term_by_term(at: Linearization, terms: Array, slopes: Array) -> Ar
 
 def _d_kl_pq(at: Linearization) -> Array:
     q, p, log_ratio, _ = at.measure
-    value, centred = kl_pq(at.solved), at.centred(lambda solved: measure(solved).log_ratio)
+    value, centred = kl_pq(at.solved), at.tilt.centred_log_ratio(at)
     tangent = at.flow_by_push(centred)
     if at.moves_log_q:
         terms = jnp.where(at.active, _pq_terms(q, p, log_ratio), q)

@@ -96,6 +96,9 @@ class Tilt(Protocol):
     def flow(self, at: Linearization, values: Array, *, is_tangent: bool) -> Array:
         """The same for p."""
 
+    def centred_log_ratio(self, at: Linearization) -> Array:
+        """Each `log_ratio` less the pivot's."""
+
     def anchor_gain(self, at: Linearization, log_ratio: Array) -> Array:
         """`gain` at the lowest risk, moving with the `log_ratio` there."""
 

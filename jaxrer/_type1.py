@@ -186,6 +186,9 @@ class GibbsTilt:
     def flow(self, at: Linearization, values: Array, *, is_tangent: bool) -> Array:
         return at.measure.p * self.answer(at, values, is_tangent=is_tangent)
 
+    def centred_log_ratio(self, at: Linearization) -> Array:
+        return -at.scaled_risks / at.scaled_lam
+
     def anchor_gain(self, at: Linearization, log_ratio: Array) -> Array:
         return at.gain
 

@@ -20,7 +20,7 @@ from jax.typing import ArrayLike
 
 from jaxrer import _inputs, _passes, _quantities
 from jaxrer._fusion import written
-from jaxrer._linearization import Linearization, response_ceiling
+from jaxrer._linearization import Linearization, measure, response_ceiling
 from jaxrer._passes import SUM, Cost
 from jaxrer._problem import Models, Problem
 from jaxrer._sample import Sample
@@ -410,6 +410,9 @@ class ReverseTilt:
 
     def flow(self, at: Linearization, values: Array, *, is_tangent: bool) -> Array:
         return at.curvature.flow(values, is_tangent=is_tangent)
+
+    def centred_log_ratio(self, at: Linearization) -> Array:
+        return at.centred(lambda solved: measure(solved).log_ratio)
 
     def anchor_gain(self, at: Linearization, log_ratio: Array) -> Array:
         growth = jnp.exp(log_ratio - lax.stop_gradient(log_ratio)) / at.scaled_lam

@@ -107,6 +107,14 @@ def test_seeded_problems_against_the_oracle(solver, size, weighted):
         check(solver, solver(**problem), exact(solver, **problem), **problem)
 
 
+def test_no_divergence_if_a_poor_model_holds_all_of_q_and_p():
+    rng = np.random.default_rng(0)
+    for _ in range(100):
+        risks, lam = np.float32([0, rng.uniform(1, 2)]), np.float32(rng.uniform(0.01, 0.05))
+        solution = jaxrer.type1(risks, lam, log_q=np.float32([-300, 0]))
+        assert max(solution.kl_pq, solution.kl_qp) <= 1e-12
+
+
 def test_seeded_problems_with_an_outside_model():
     rng = np.random.default_rng(1)
     for _ in range(150):

@@ -78,6 +78,13 @@ def test_every_output_when_one_model_holds_nearly_all_of_q(solver):
         check(solver, risks=risks, log_q=log_q, lam=np.ptp(risks) * 10 ** rng.uniform(-3, 3))
 
 
+def test_a_divergence_whose_light_models_nearly_tie():
+    risks, log_q = np.float32([[0, 850, 2e-4, 4e-4], [-148, 0, -80.6, -65.6]])
+    gradient = jax.grad(lambda risks: jaxrer.type1(risks, 1.0, log_q=log_q).kl_pq)(risks)
+    wanted = exact_derivatives(jaxrer.type1, risks=risks, lam=1.0, log_q=log_q)[0]["kl_pq"]
+    assert_derivative(gradient, wanted[RISKS])
+
+
 @pytest.mark.slow
 def test_second_derivatives_agree_in_all_four_orders(solver):
     def combined(flat):
