@@ -58,7 +58,8 @@ def _descend(key: Array, weights: Array, num_samples: int) -> Array:
         is_right = coin < chance
         # Where the coin fell within the chosen side is uniform again.
         coin = jnp.where(is_right, coin, coin - chance) / jnp.where(is_right, chance, 1 - chance)
-        return 2 * indices + is_right, jnp.minimum(coin, 1 - jnp.finfo(coin.dtype).epsneg)
+        coin = jnp.minimum(coin, 1 - jnp.finfo(coin.dtype).epsneg)
+        return 2 * indices + is_right.astype(indices.dtype), coin
 
     start = indices, jnp.zeros_like(indices, coins.dtype)
     return lax.fori_loop(0, len(levels), step, start)[0][..., :num_samples]

@@ -168,7 +168,7 @@ def _search(
     at_lowest, at_highest = lax.map(gauge, jnp.stack([lowest, highest]))
 
     def meets(value: Array) -> Array:
-        return jnp.abs(value - target) <= 2 * eps * jnp.abs(target) + eps**5 * (target == 0)
+        return jnp.abs(value - target) <= jnp.where(target == 0, eps**5, 2 * eps * jnp.abs(target))
 
     # Along this coordinate the root is usually near zero, and the gauge's log odds nearly linear.
     def lam_at(position: Array) -> Array:

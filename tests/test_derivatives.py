@@ -79,7 +79,7 @@ def test_every_output_when_one_model_holds_nearly_all_of_q(solver):
 
 
 def test_a_divergence_whose_light_models_nearly_tie():
-    risks, log_q = np.float32([[0, 850, 2e-4, 4e-4], [-148, 0, -80.6, -65.6]])
+    risks, log_q = np.float32([[0, 850, 1e-5, 2e-5], [-67, 0, -66, -65]])
     gradient = jax.grad(lambda risks: jaxrer.type1(risks, 1.0, log_q=log_q).kl_pq)(risks)
     wanted = exact_derivatives(jaxrer.type1, risks=risks, lam=1.0, log_q=log_q)[0]["kl_pq"]
     assert_derivative(gradient, wanted[RISKS])

@@ -145,3 +145,12 @@ def test_lam_has_implicit_first_and_second_derivatives():
 def test_mistakes_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_calibrating_and_sampling_need_no_implicit_promotion():
+    risks = np.linspace(0, 1, 50, dtype=np.float32)
+    with jax.numpy_dtype_promotion("strict"):
+        solution = jaxrer.calibrate(risks, ess=10.0)
+        indices = solution.sample(jax.random.key(0), 5)
+    assert solution.ess == pytest.approx(10, rel=1e-4)
+    np.testing.assert_array_equal(indices, solution.sample(jax.random.key(0), 5))
