@@ -9,7 +9,7 @@ Every rule is written in terms of `measure`, which it differentiates, so it hold
 
 import dataclasses
 from collections.abc import Callable
-from functools import cached_property, partial, reduce, wraps
+from functools import cached_property, reduce, wraps
 from typing import Any, TypeVar
 
 import jax
@@ -18,7 +18,7 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from jaxrer import _passes
-from jaxrer._curvature import Curvature
+from jaxrer._curvature import Curvature, deviation_among_shares
 from jaxrer._problem import Problem
 from jaxrer._sample import Sample
 from jaxrer._series import exp_remainder
@@ -75,19 +75,26 @@ class Linearization:
         return self.tilt.gain(self)
 
     @cached_property
-    def curvature(self) -> Curvature:
-        has_pivot = ~self.has_left & ~self.solved.is_empty
-        return Curvature(self.sample, self.tilt.curvature(self), has_pivot)
+    def has_pivot(self) -> Array:
+        return ~self.has_left & ~self.solved.is_empty
 
     @cached_property
-    def pivot_uptake(self) -> Array:
+    def curvature(self) -> Curvature:
+        return Curvature(self.sample, self.tilt.curvature(self), self.has_pivot)
+
+    @cached_property
+    def _shares(self) -> Array | None:
+        return self.tilt.shares(self)
+
+    @cached_property
+    def _pivot_uptake(self) -> Array:
         return self.curvature.pivot_share / self.curvature.at_pivot(self.measure.p, otherwise=1)
 
     @cached_property
     def uptake(self) -> Array:
         """The fall in each `log_ratio` as the normaliser takes back one unit of mass."""
         others = self.gain * self.curvature.compliance
-        return jnp.where(self.curvature.pivot, self.pivot_uptake, others)
+        return jnp.where(self.curvature.pivot, self._pivot_uptake, others)
 
     def centred(self, read: Callable[[Solved], Array], outside: Array | None = None) -> Array:
         """A value of each model less the pivot's, held constant, so that ties add no rounding."""
@@ -95,12 +102,12 @@ class Linearization:
 
     def _origin(self, read: Callable[[Solved], Array], outside: Array | None) -> Array:
         fixed = lax.stop_gradient(self.solved)
-        if self.sample.log_q is None and not self.tilt.reverse:
-            # Only a best model can dominate then, and Type-I needs no search for the rest.
+        if self.sample.log_q is None:  # Only a best model can dominate, which saves the search.
             risks = self.sample.signed(fixed.problem.min_risk)
             best = dataclasses.replace(self.sample, risks=risks, where=None)
-            return read(fixed.replace(sample=best))
-        origin = self.curvature.at_pivot(read(fixed))
+            origin = read(fixed.replace(sample=best))
+        else:
+            origin = self.curvature.at_pivot(read(fixed))
         return origin if outside is None else jnp.where(self.has_left, outside, origin)
 
     @cached_property
@@ -213,7 +220,20 @@ class Linearization:
         return self.pushed(lambda v, is_tangent: self.sum(gradient * v), by_log_q=by_log_q)
 
     def answer(self, values: Array, *, is_tangent: bool) -> Array:
-        return self.tilt.answer(self, values, is_tangent=is_tangent)
+        """The change in each `log_ratio` if these values are the push."""
+        if self._shares is None:
+            return self.curvature.deviation(
+                values, self.gain, self._pivot_uptake, is_tangent=is_tangent
+            )
+        deviation = deviation_among_shares(self.sample, self._shares, values, is_tangent=is_tangent)
+        return self.gain * deviation
+
+    def flow_of(self, values: Array, *, is_tangent: bool = False) -> Array:
+        """The same for p."""
+        if self._shares is None:
+            return self.curvature.flow(values, is_tangent=is_tangent)
+        deviation = deviation_among_shares(self.sample, self._shares, values, is_tangent=is_tangent)
+        return self.tilt.curvature(self) * deviation
 
     @cached_property
     def reweighting(self) -> Array:
@@ -222,7 +242,7 @@ class Linearization:
 
     @cached_property
     def d_p(self) -> Array:
-        d_p = self.pushed(partial(self.tilt.flow, self), by_log_q=self.log_q_pushes)
+        d_p = self.pushed(self.flow_of, by_log_q=self.log_q_pushes)
         if self.moves_log_q and not self.log_q_pushes:
             d_p += self.curvature.balanced(self.measure.p * self.d_log_q)
         return d_p
@@ -239,7 +259,7 @@ class Linearization:
 
     def flow_by_push(self, centred: Array) -> Array:
         """Σ values·dp, as far as the push causes it."""
-        return self.along_push(self.tilt.flow(self, centred, is_tangent=False))
+        return self.along_push(self.flow_of(centred))
 
     def flow_by_log_q(self, centred: Array) -> Array:
         """The rest of Σ values·dp."""
@@ -252,7 +272,7 @@ class Linearization:
     def flow(self, centred: Array) -> Array:
         """Σ values·dp, the outside model included."""
         if self.log_q_pushes:
-            return self.along_push(self.tilt.flow(self, centred, is_tangent=False), by_log_q=True)
+            return self.along_push(self.flow_of(centred), by_log_q=True)
         return self.flow_by_push(centred) + self.flow_by_log_q(centred)
 
     @cached_property

@@ -90,11 +90,8 @@ class Tilt(Protocol):
     def curvature(self, at: Linearization) -> Array:
         """The same for p."""
 
-    def answer(self, at: Linearization, values: Array, *, is_tangent: bool) -> Array:
-        """The change in each `log_ratio` if these values are the push."""
-
-    def flow(self, at: Linearization, values: Array, *, is_tangent: bool) -> Array:
-        """The same for p."""
+    def shares(self, at: Linearization) -> Array | None:
+        """Each model's share of the curvature, or None if that could overflow."""
 
     def centred_log_ratio(self, at: Linearization) -> Array:
         """Each `log_ratio` less the pivot's."""

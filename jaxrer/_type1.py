@@ -15,7 +15,6 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxrer import _inputs, _quantities
-from jaxrer._curvature import deviation_among_shares
 from jaxrer._linearization import Linearization
 from jaxrer._passes import Cost
 from jaxrer._problem import Models, Problem
@@ -179,12 +178,8 @@ class GibbsTilt:
     def curvature(self, at: Linearization) -> Array:
         return at.measure.p * at.gain
 
-    def answer(self, at: Linearization, values: Array, *, is_tangent: bool) -> Array:
-        shares, push = at.measure.p, values * at.gain
-        return deviation_among_shares(at.sample, shares, push, is_tangent=is_tangent)
-
-    def flow(self, at: Linearization, values: Array, *, is_tangent: bool) -> Array:
-        return at.measure.p * self.answer(at, values, is_tangent=is_tangent)
+    def shares(self, at: Linearization) -> Array | None:
+        return at.measure.p
 
     def centred_log_ratio(self, at: Linearization) -> Array:
         return -at.scaled_risks / at.scaled_lam

@@ -405,11 +405,11 @@ class ReverseTilt:
             return by_q
         return jnp.where(response < 1 / jnp.finfo(q.dtype).eps, by_q, p * at.gain)
 
-    def answer(self, at: Linearization, values: Array, *, is_tangent: bool) -> Array:
-        return at.curvature.deviation(values, at.gain, at.pivot_uptake, is_tangent=is_tangent)
-
-    def flow(self, at: Linearization, values: Array, *, is_tangent: bool) -> Array:
-        return at.curvature.flow(values, is_tangent=is_tangent)
+    def shares(self, at: Linearization) -> Array | None:
+        if at.sample.log_q is not None:  # A light best model can have any curvature.
+            return None
+        each = self.curvature(at)
+        return each * (1 / jnp.where(at.has_pivot, at.sum(each), jnp.inf))
 
     def centred_log_ratio(self, at: Linearization) -> Array:
         return at.centred(lambda solved: measure(solved).log_ratio)
@@ -453,7 +453,7 @@ def _d_normalizer_and_risk(at: Linearization) -> tuple[Array, Array]:
     d_sum = jnp.zeros_like(at.lam)
     infinite_q = jnp.where(at.active, 0, at.measure.q)
     if at.moves_lam:
-        d_risk += at.sum(at.curvature.flow(at.scaled_risks) * at.scaled_risks) * at.d_lam
+        d_risk += at.sum(at.flow_of(at.scaled_risks) * at.scaled_risks) * at.d_lam
         d_sum += at.d_lam * (1 - at.sum(infinite_q))
     if at.moves_log_q:
         d_sum -= at.lam * at.sum(infinite_q * at.d_log_q)
